@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import sys
 
 import keras
 import tensorflow as tf
@@ -73,11 +72,22 @@ def compiled(workload, own_step, **options):
 
 
 def fit(trial, model, data):
-    hooks = {"on_train_batch_end": trial.stepped, "on_epoch_end": trial.epoch_ended}
-    options = {"epochs": sys.maxsize, "verbose": 0}
+    """A `fit` for each epoch, timed from its first batch on.
+
+    One long `fit` would hold an iterator between turns, and wait seconds for it to wake and close.
+    """
+
+    def batch_begins(batch, _logs):
+        if trial.first_step and not batch:
+            trial.begin()
+
+    hooks = {"on_train_batch_begin": batch_begins, "on_train_batch_end": trial.stepped}
+    options = {"verbose": 0, "callbacks": [keras.callbacks.LambdaCallback(**hooks)]}
     if isinstance(data, tf.data.Dataset):
         options["shuffle"] = False
     else:
         options["batch_size"] = trial.workload.batch
     data = data if isinstance(data, tuple) else (data,)
-    model.fit(*data, callbacks=[keras.callbacks.LambdaCallback(**hooks)], **options)
+    while True:
+        model.fit(*data, **options)
+        trial.epoch_ended()
