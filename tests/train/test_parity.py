@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import samestep
-from samestep.train import engine
+from samestep.train import tuning
 
 OPTIMIZERS = {"sgd": keras.optimizers.SGD, "adam": keras.optimizers.Adam}
 
@@ -176,7 +176,7 @@ def test_gradients_summed_in_buckets_and_in_order_as_for_gpus(monkeypatch):
         return sums[-1]
 
     monkeypatch.setattr(tf.raw_ops, "CollectiveReduceV2", recorded)
-    monkeypatch.setitem(engine._BUCKET_BYTES, False, 400)
+    monkeypatch.setitem(tuning._BUCKET_BYTES, False, 400)
     _, actual, _ = jobs.trained(data, devices=2, **job)
     assert jobs.drift(start, expected, actual) <= 1e-9
     forward, backward, *gradients = (total.op for total in sums)

@@ -16,7 +16,7 @@ from samestep.data.feeds import Batch, Feed
 from samestep.data.shards import Chunk, Piece
 from samestep.data.sources import Rows
 from samestep.errors import InputError, SamestepError
-from samestep.train import building, convolution, graphs, internals, labels
+from samestep.train import building, convolution, graphs, internals, labels, tuning
 from samestep.train.objective import KerasLoss, Objective, call_model, unpack
 from samestep.train.options import Options
 from samestep.train.program import Program, Report
@@ -28,20 +28,14 @@ from samestep.train.update import Update
 _SECONDS_PER_CALL = 0.25  # Long enough to hide the call's cost, short enough to stop promptly.
 _STEPS_PER_CALL = 64
 _BYTES_PER_CALL = 64 << 20
-_STEPS_WORTH_COMPILING = 200
-# By whether the devices are GPUs, whose sums can run beside the backward pass. A CPU's cannot.
-_BUCKET_BYTES = {True: 25 << 20, False: math.inf}
 
 
 class Engine:
     def __init__(self, state: State, objective: Objective, options: Options, mesh: Mesh) -> None:
         self.state, self.objective, self.options, self.mesh = state, objective, options, mesh
         self.built = False
-        self.jit_compile = options.jit_compile is True
-        # Float64 is for exact comparisons, so its kernels must not depend on a run's length: each
-        # choice rounds a float32 learning-rate schedule in its own way.
-        self._exact = options.precision == "float64"
-        self._settings = internals.graph_settings(optimize=self.jit_compile or self._exact)
+        self._longest: float = 0
+        self.expect(0)
         self.programs: dict[Any, Program] = {}  # By whether they train, and the rows' shapes.
         self._updates: dict[Any, Update] = {}  # Programs for other shapes of rows share one.
         self._predictors: dict[Any, Any] = {}
@@ -87,10 +81,10 @@ class Engine:
             labels.refuse_labels_out_of_range(self.objective, rows)
 
     def expect(self, steps: int | None) -> None:
-        """Compiling and optimizing cost seconds, so they are left to runs that earn them back."""
-        if (steps or np.inf) >= _STEPS_WORTH_COMPILING and not self._exact:
-            self.jit_compile = self.options.jit_compile is not False
-            self._settings = internals.graph_settings(optimize=True)
+        """Choose the kernels for a run of this length, unless a longer one has come before."""
+        self._longest = max(self._longest, math.inf if steps is None else steps)
+        self.tuning = tuning.choose(self.options, self.mesh, steps=self._longest)
+        self._settings = internals.graph_settings(optimize=self.tuning.grappler)
 
     def refresh(self) -> None:
         """Take in what the user has changed: values, and which layers are trainable."""
@@ -98,7 +92,7 @@ class Engine:
         optimizers = list(self.state.optimizers.values())
         rates = [internals.learning_rate_source(optimizer) for optimizer in optimizers]
         trained = [id(v) for v in tf.nest.flatten(self.state.trained)]
-        key = frozen, trained, list(map(id, optimizers + rates)), self.jit_compile
+        key = frozen, trained, list(map(id, optimizers + rates)), self.tuning
         if self._traced_for is None or key != self._traced_for[0]:
             self._traced_for = key, optimizers, rates  # Held, so that their ids stay theirs.
             self.programs, self._updates, self._predictors = {}, {}, {}
@@ -145,12 +139,13 @@ class Engine:
 
     def _trace(self, chunk: Chunk, training: bool) -> Program:
         state, specs = self.state, graphs.row_specs(chunk.rows[0])
-        jit_compile = self.jit_compile and training
+        group = self.mesh.group if self.options.batch_norm == "global" else None
+        tracer = Tracer(self.options.seed, group, self.tuning)
+        jit_compile = self.tuning.xla and training
         with self.scope():
-            bucket = _BUCKET_BYTES[self.mesh.on_gpus] if self.mesh.size > 1 else math.inf
-            step = Step(state, self.objective, self._tracer(), specs, training, bucket)
+            step = Step(state, self.objective, tracer, specs, training)
             if (update := self._updates.get(step.layout)) is None:
-                update = self._updates[step.layout] = Update(state, step, jit_compile=jit_compile)
+                update = self._updates[step.layout] = Update(state, step, self.tuning)
             return Program(step, update, state, self.mesh, chunk, jit_compile=jit_compile)
 
     def run(self, chunk: Chunk, first_step: int, *, training: bool) -> Report:
@@ -218,7 +213,7 @@ class Engine:
         return _in_order(outputs, np.argsort(np.concatenate(order)))
 
     def _predictor(self, variables: list[keras.Variable], specs: Any) -> Any:
-        tracer = Tracer(self.options.seed, None, jit_compile=False)
+        tracer = Tracer(self.options.seed, None, self.tuning)
 
         def predict(values: list[tf.Tensor], x: Any, place: tf.Tensor, step: tf.Tensor) -> Any:
             with tracer.replica(variables, values, Piece(*tf.unstack(place)), step):
@@ -241,10 +236,6 @@ class Engine:
             result = metric.result()
             results |= result if isinstance(result, dict) else {metric.name: result}
         return {name: np.asarray(value).tolist() for name, value in results.items()}
-
-    def _tracer(self) -> Tracer:
-        group = self.mesh.group if self.options.batch_norm == "global" else None
-        return Tracer(self.options.seed, group, jit_compile=self.jit_compile)
 
     @contextlib.contextmanager
     def _explaining_memory(self) -> Iterator[None]:

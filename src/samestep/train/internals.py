@@ -131,6 +131,34 @@ def pure_optimizers(cond: Override) -> contextlib.AbstractContextManager[None]:
     )
 
 
+def all_but_the_update(
+    optimizer: keras.Optimizer, gradients: list[tf.Tensor], weights: list[keras.Variable]
+) -> tuple[list[tf.Tensor], Any]:
+    """Apply, but leave weights and slots alone. Return the clipped gradients and learning rate."""
+    found = []
+
+    def record(_original: Any, _self: Any, clipped: Any, _weights: Any, rate: Any) -> None:
+        found.append((list(clipped), tf.convert_to_tensor(rate)))
+
+    with _overriding(
+        (TFOptimizer, "_apply_weight_decay", lambda *_: None),
+        (TFOptimizer, "_backend_update_step", record),
+    ):
+        optimizer.apply(gradients, weights)
+    return found[0]
+
+
+def slots(optimizer: keras.Optimizer, weight: keras.Variable) -> list[keras.Variable]:
+    """SGD's momentum, if it has one, or Adam's two moments."""
+    sgd = isinstance(optimizer, keras.optimizers.SGD)
+    kinds = [optimizer.momentums] if sgd else [optimizer._momentums, optimizer._velocities]
+    return [kind[optimizer._get_variable_index(weight)] for kind in kinds if kind]
+
+
+def decays(optimizer: keras.Optimizer, weight: keras.Variable) -> bool:
+    return bool(optimizer._use_weight_decay(weight))
+
+
 def all_layers_in_float64() -> contextlib.AbstractContextManager[None]:
     """Overrule the float dtype that a layer was given, or that a saved model records."""
 

@@ -15,6 +15,7 @@ class LossScale:
 
     def __init__(self, initial: float, growth_steps: int | None, dtype: str) -> None:
         self.growth_steps = growth_steps
+        self.in_use = growth_steps is not None or initial != 1
         self.scale = keras.Variable(initial, dtype=dtype, trainable=False, name="loss_scale")
         self.good_steps = keras.Variable(0, dtype="int64", trainable=False, name="good_steps")
         self.variables = [self.scale, self.good_steps]

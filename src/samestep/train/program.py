@@ -9,7 +9,7 @@ import tensorflow as tf
 from samestep.cluster.mesh import Mesh
 from samestep.data.shards import Chunk, Piece
 from samestep.train import graphs
-from samestep.train.state import State
+from samestep.train.state import State, unique
 from samestep.train.step import Step
 from samestep.train.update import Update
 
@@ -90,7 +90,7 @@ class Program:
         step, update, mesh = self._step, self.update, self._mesh
 
         def read(device: int) -> dict[int, tf.Tensor]:
-            variables = list({id(v): v for v in (*step.read, *update.written)}.values())
+            variables = unique([*step.read, *update.written])
             with tf.control_dependencies([tf.identity(number)]):  # After the step before.
                 copies = self._state.on_device(variables, device)
                 return {id(v): copy.read_value() for v, copy in zip(variables, copies, strict=True)}
@@ -116,15 +116,11 @@ class Program:
                 return self._contribute(*arguments(device, micro, changed), counts[device])
 
         unchanged = [[own[id(variable)] for variable in step.changed] for own in values]
-        shares = self._accumulate(plans, contribute, len(step.buckets), unchanged)
+        shares = self._accumulate(plans, contribute, len(step.buckets.specs), unchanged)
         totals = self._all_reduce(shares, wait=self._sums_last)
 
         def apply(device: int) -> tuple[tf.Tensor, tf.Operation]:
-            old = [values[device][id(variable)] for variable in update.written]
-            new, report = update.apply(old, totals[device])
-            copies = self._state.on_device(update.written, device)
-            with tf.control_dependencies([report]):
-                writes = [c.assign(v, read_value=False) for c, v in zip(copies, new, strict=True)]
+            report, writes = update.apply(device, values[device], totals[device])
             # With nothing to write, the device's collective would be pruned, and the others hang.
             return report, tf.group(*totals[device], *writes)
 
@@ -157,6 +153,8 @@ class Program:
 
     def _all_reduce(self, shares: list[list[tf.Tensor]], wait: bool = False) -> list[Any]:
         """The sums run in turn, each once its vector is ready, or with `wait`, once all are."""
+        if self._mesh.size == 1:
+            return shares
         sums = [self._mesh.group.new_sum() for _ in shares[0]]
 
         def reduce(device: int) -> list[tf.Tensor]:

@@ -75,6 +75,7 @@ class Recorder:
             "replicas": engine.mesh.size,
             "device": "GPU" if engine.mesh.on_gpus else "CPU",
             "micro_batches": engine.options.micro_batches,
+            "fused_update": any(p.update.fused for p in engine.programs.values()),
             "xla_update": any(p.update.compiled for p in engine.programs.values()),
             "xla_forward_backward": any(p.compiled for p in engine.programs.values()),
         }

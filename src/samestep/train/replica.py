@@ -14,6 +14,7 @@ from samestep.data.shards import Piece
 from samestep.train import graphs, internals
 from samestep.train.batch_norm import BatchNorm
 from samestep.train.randomness import Randomness
+from samestep.train.tuning import Tuning
 
 _LATE = ("cannot add new elements of state", "singleton tf.Variables", "in a stateless scope")
 
@@ -37,7 +38,7 @@ class Tracer:
 
     seed: int
     group: Group | None  # Over which batch statistics are taken; None keeps them local.
-    jit_compile: bool
+    tuning: Tuning
     autograph: bool = False
 
     def trace(self, function: Callable[..., Any], *specs: Any) -> Any:
@@ -70,6 +71,6 @@ class Tracer:
             Scope(variables, values) as scope,
             internals.inlining_functions(autograph=self.autograph),
             Randomness(self.seed, step, piece).installed(),
-            BatchNorm(self.group, piece, jit_compile=self.jit_compile).installed(),
+            BatchNorm(self.group, piece, self.tuning).installed(),
         ):
             yield scope

@@ -95,8 +95,8 @@ class State:
 
     def sections(self) -> dict[str, list[keras.Variable]]:
         return {
-            "model": _unique(self.model.variables),
-            "metrics": _unique(v for metric in self.metrics for v in metric.variables),
+            "model": unique(self.model.variables),
+            "metrics": unique(v for metric in self.metrics for v in metric.variables),
             "loss_scale": self.loss_scale.variables,
             **{f"optimizer:{name}": one.variables for name, one in self.optimizers.items()},
         }
@@ -190,7 +190,7 @@ def _require_match(
         )
 
 
-def _unique(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
+def unique(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
     return list({id(variable): variable for variable in variables}.values())
 
 

@@ -4,7 +4,6 @@ scale, differentiate. The shares are summed over the replicas, and `update.py` a
 It is a pure function, traced once and run on every device: it takes weights as tensors.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import tensorflow as tf
 from samestep.data.shards import Piece
 from samestep.errors import InputError
 from samestep.train import graphs
+from samestep.train.buckets import Buckets
 from samestep.train.objective import Objective, Term, regularizers
 from samestep.train.replica import Scope, Tracer
 from samestep.train.state import State
@@ -29,10 +29,9 @@ class Step:
         tracer: Tracer,
         rows: Any,
         training: bool,
-        bucket_bytes: float,
     ) -> None:
         self._state, self._objective, self._tracer = state, objective, tracer
-        self.training, self._bucket_bytes = training, bucket_bytes
+        self.training = training
         self.trained = state.trained if training else {}
         self.dtype = tf.as_dtype(keras.config.floatx())
         sections = state.sections()
@@ -41,8 +40,7 @@ class Step:
         # Tracing `contribute` finds these.
         self.names: list[str] = []  # Of the losses.
         self.changed: list[keras.Variable] = []  # By the forward pass: statistics and metrics.
-        self.shapes: list[Any] = []  # Of the gradients, the losses, and the changes.
-        self.buckets: list[range] = []  # Which of those each vector holds.
+        self.buckets: Buckets  # Of the gradients, the losses, and the changes.
         self._counts: list[tf.Tensor] = []  # This replica's, where they depend on its rows' values.
 
         self.contribute = tracer.trace(
@@ -67,7 +65,7 @@ class Step:
     def _contribute(
         self, values: list[tf.Tensor], rows: Any, place: tf.Tensor, step: tf.Tensor, counts: Any
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """Return this replica's share, as a vector for each bucket, and the changed values."""
+        """Return this replica's share, in buckets, and the changed values."""
         size = tf.shape(tf.nest.flatten(rows)[0])[0]  # XLA wants sizes to come from shapes.
         piece = Piece(*tf.unstack(place))._replace(rows=size)
         real, self._counts = tf.cast(piece.real, self.dtype), []
@@ -93,7 +91,8 @@ class Step:
             losses = {name: sum(map(share, parts), zero) for name, parts in terms.items()}
 
         self.names = list(losses)
-        scale = before[id(self._state.loss_scale.scale)]
+        loss_scale = self._state.loss_scale
+        scale = before[id(loss_scale.scale)] if loss_scale.in_use else 1.0
         gradients = [
             gradient
             for name, variables in self.trained.items()
@@ -111,32 +110,15 @@ class Step:
         ]
         parts = [*gradients, tf.stack(list(losses.values())), *changes]
         weights = tf.nest.flatten(list(self.trained.values()))
-        self.shapes = [
-            *(v.shape for v in weights),
-            (len(losses),),
-            *(v.shape for v in self.changed),
-        ]
-        sizes = list(map(math.prod, self.shapes))
-        self.buckets = _buckets(sizes, self._bucket_bytes / self.dtype.size)
-        flat = [tf.reshape(tf.cast(p, self.dtype), [n]) for p, n in zip(parts, sizes, strict=True)]
-        return [tf.concat([flat[i] for i in bucket], 0) for bucket in self.buckets], after
-
-
-def _buckets(sizes: Sequence[int], limit: float) -> list[range]:
-    """Runs of parts of about `limit` values, cut from the end, where backward passes begin."""
-    buckets, end, held = [], len(sizes), 0
-    for start in reversed(range(len(sizes))):
-        held += sizes[start]
-        if held >= limit or not start:
-            buckets.append(range(start, end))
-            end, held = start, 0
-    return buckets
+        shapes = [*(v.shape for v in weights), (len(losses),), *(v.shape for v in self.changed)]
+        self.buckets = Buckets(shapes, self.dtype, self._tracer.tuning.bucket_bytes)
+        return self.buckets.pack([tf.cast(part, self.dtype) for part in parts]), after
 
 
 def _gradients(
     name: str,
     losses: dict[str, tf.Tensor],
-    scale: tf.Tensor,
+    scale: tf.Tensor | float,
     variables: Sequence[keras.Variable],
     before: dict[int, tf.Tensor],
     scope: Scope,

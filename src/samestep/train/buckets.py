@@ -1,0 +1,63 @@
+"""Many tensors as a few vectors, so that a few all-reduces sum them all."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_ALIGNMENT = 64  # Bytes. TensorFlow splits a vector at multiples of this without copying it.
+
+
+class Buckets:
+    """Runs of about `limit` bytes, cut from the end, where backward passes begin.
+
+    A tensor that is alone in its bucket stays as it is.
+    """
+
+    def __init__(self, shapes: Sequence[Any], dtype: tf.DType, limit: float) -> None:
+        self._shapes, self._dtype = shapes, dtype
+        self._sizes = list(map(math.prod, shapes))
+        self._gaps = [-size % (_ALIGNMENT // dtype.size) for size in self._sizes]
+        self._runs: list[range] = []
+        end, held = len(shapes), 0
+        for start in reversed(range(len(shapes))):
+            held += self._sizes[start] * dtype.size
+            if held >= limit or not start:
+                self._runs.append(range(start, end))
+                end, held = start, 0
+        self.specs = [
+            tf.TensorSpec([sum(self._spans(run))] if run[1:] else shapes[run[0]], dtype)
+            for run in self._runs
+        ]
+
+    def pack(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        def vector(run: range) -> tf.Tensor:
+            pieces = []
+            for i in run:
+                pieces.append(_shaped(parts[i], [self._sizes[i]]))
+                pieces += [tf.zeros([self._gaps[i]], self._dtype)] if self._gaps[i] else []
+            return tf.concat(pieces, 0)
+
+        return [
+            vector(run) if run[1:] else _shaped(parts[run[0]], self._shapes[run[0]])
+            for run in self._runs
+        ]
+
+    def unpack(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        parts = {}
+        for run, bucket in zip(self._runs, buckets, strict=True):
+            if not run[1:]:
+                parts[run[0]] = bucket
+                continue
+            for i, span in zip(run, tf.split(bucket, self._spans(run)), strict=True):
+                own = tf.slice(span, [0], [self._sizes[i]]) if self._gaps[i] else span
+                parts[i] = _shaped(own, self._shapes[i])
+        return [parts[i] for i in range(len(parts))]
+
+    def _spans(self, run: range) -> list[int]:
+        return [self._sizes[i] + self._gaps[i] for i in run]
+
+
+def _shaped(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+    return tensor if tensor.shape == shape else tf.reshape(tensor, shape)

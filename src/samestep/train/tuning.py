@@ -1,0 +1,40 @@
+"""Which kernels and compilers a run uses.
+
+The choice follows the device and the run's length, never a timing, so that workers agree and a
+resumed run repeats the unbroken one to the last bit.
+"""
+
+import math
+from dataclasses import dataclass
+
+from samestep.cluster.mesh import Mesh
+from samestep.train.options import Options
+
+_STEPS_WORTH_COMPILING = 200
+# By whether the devices are GPUs, whose sums can run beside the backward pass. A CPU's cannot.
+_BUCKET_BYTES = {True: 25 << 20, False: math.inf}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    xla: bool  # For the forward and backward passes, or failing that, for batch norm.
+    xla_update: bool  # For an update that has no fused kernel.
+    fused: bool  # TensorFlow's own kernels for batch norm, SGD and Adam.
+    grappler: bool
+    bucket_bytes: float
+
+
+def choose(options: Options, mesh: Mesh, *, steps: float) -> Tuning:
+    """Compiling and optimizing cost seconds, so they are left to runs that earn them back."""
+    # Float64 is for exact comparisons, so its kernels must not depend on a run's length: each
+    # choice rounds a float32 learning-rate schedule in its own way.
+    exact = options.precision == "float64"
+    forced, long = options.jit_compile is True, steps >= _STEPS_WORTH_COMPILING and not exact
+    compiling = forced or (long and options.jit_compile == "auto")
+    return Tuning(
+        xla=forced or (compiling and mesh.on_gpus),
+        xla_update=compiling,
+        fused=not forced and not mesh.on_gpus,
+        grappler=forced or long or exact,
+        bucket_bytes=_BUCKET_BYTES[mesh.on_gpus] if mesh.size > 1 else 0,
+    )
