@@ -77,7 +77,7 @@ def fit(trial, model, data):
     One long `fit` would hold an iterator between turns, and wait seconds for it to wake and close.
     """
 
-    def batch_begins(batch, _logs):
+    def batch_begins(batch, **_):
         if trial.first_step and not batch:
             trial.begin()
 

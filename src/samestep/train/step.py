@@ -131,7 +131,9 @@ def _gradients(
         )
     # A layer such as SpectralNormalization assigns to its weight before it uses it.
     versions = [[before[id(v)], *scope.assigned.get(id(v), [])] for v in variables]
-    found = iter(tf.gradients(losses[name] * scale, tf.nest.flatten(versions)))
+    # `tf.gradients` ties a loop's gradient to the loop by a name that all replicas share, which
+    # would put every replica's backward loop on one device.
+    found = iter(tf.compat.v1.gradients(losses[name] * scale, tf.nest.flatten(versions)))
     gradients = [[g for _ in own if (g := next(found)) is not None] for own in versions]
     if missing := [v.path for v, own in zip(variables, gradients, strict=True) if not own]:
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
