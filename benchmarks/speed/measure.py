@@ -26,17 +26,24 @@ class Trial:
     judge: Connection
     began: float = field(default_factory=time.perf_counter)
     first_step: float | None = None
+    seconds: float = 0.0  # Up to the latest step.
 
     def begin(self):
         """Call when the libraries are imported and arrays are made, and before a model is built."""
         self.began = time.perf_counter()
 
+    def batch_begins(self, batch, **_):
+        """For peers on tf.data, whose iterators take up to an epoch's time to close: not timed."""
+        if self.first_step and not batch:
+            self.begin()
+
     def stepped(self, *_, **__):
-        self.first_step = self.first_step or time.perf_counter() - self.began
+        self.seconds = time.perf_counter() - self.began
+        self.first_step = self.first_step or self.seconds
 
     def epoch_ended(self, *_, **__):
         result = {
-            "rate": self.workload.rows / (time.perf_counter() - self.began),
+            "rate": self.workload.rows / self.seconds,
             "first_step": self.first_step,
             "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         }

@@ -72,16 +72,8 @@ def compiled(workload, own_step, **options):
 
 
 def fit(trial, model, data):
-    """A `fit` for each epoch, timed from its first batch on.
-
-    One long `fit` would hold an iterator between turns, and wait seconds for it to wake and close.
-    """
-
-    def batch_begins(batch, **_):
-        if trial.first_step and not batch:
-            trial.begin()
-
-    hooks = {"on_train_batch_begin": batch_begins, "on_train_batch_end": trial.stepped}
+    """A `fit` for each epoch. One long one would hold an idle iterator, which is slow to close."""
+    hooks = {"on_train_batch_begin": trial.batch_begins, "on_train_batch_end": trial.stepped}
     options = {"verbose": 0, "callbacks": [keras.callbacks.LambdaCallback(**hooks)]}
     if isinstance(data, tf.data.Dataset):
         options["shuffle"] = False

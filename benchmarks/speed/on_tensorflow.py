@@ -75,8 +75,10 @@ def loop(trial):
     rows = on_keras.dataset(trial, arrays, tuned=True).with_options(options)
     batches = strategy.experimental_distribute_dataset(rows)
     while True:
-        for batch in batches:
+        for number, batch in enumerate(batches):
+            trial.batch_begins(number)
             loss = train(batch)
-            trial.stepped()
-        float(loss)
+            if number in (0, workload.steps - 1):
+                float(loss)  # Waits for a GPU.
+                trial.stepped()
         trial.epoch_ended()

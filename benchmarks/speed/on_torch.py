@@ -46,5 +46,6 @@ def train(trial):
             loss.backward()
             optimizer.step()
             trial.stepped()
-        loss.item()
+        loss.item()  # Waits for a GPU.
+        trial.stepped()
         trial.epoch_ended()

@@ -1,6 +1,7 @@
 """The devices of this process: its GPUs, or logical CPU devices that stand in for them."""
 
 import contextlib
+import os
 
 import tensorflow as tf
 
@@ -10,6 +11,7 @@ from samestep.errors import InputError
 # Logical devices cost nothing while idle, and cannot be added once the runtime has started.
 # Making spares lets one process train on 1 device and then on 4.
 _SPARE_CPUS = 8
+_THREADS = "TF_NUM_INTRAOP_THREADS"
 
 
 def prepare(count: int | None) -> None:
@@ -22,6 +24,11 @@ def prepare(count: int | None) -> None:
         wanted = [tf.config.LogicalDeviceConfiguration()] * max(count or 1, _SPARE_CPUS)
         with contextlib.suppress(RuntimeError):  # Already started: `choose` sees if it matters.
             tf.config.set_logical_device_configuration(cpu, wanted)
+    chosen = tf.config.threading.get_intra_op_parallelism_threads() or os.environ.get(_THREADS)
+    if (count or 1) >= settings.cores() and not chosen:
+        # The devices keep every core busy, so spreading a kernel over threads only adds waiting.
+        with contextlib.suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
 def choose(count: int | None) -> list[str]:

@@ -20,6 +20,11 @@ def apply() -> None:
         os.environ[_ONEDNN], _ours = "1", True
 
 
+def cores() -> int:
+    """That this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def prepare_to_serve() -> None:
     """Turn oneDNN off, unless the user has chosen: it can be very slow on a batch of one row."""
     if _ours and "tensorflow" not in sys.modules:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from samestep.cluster import settings
 from samestep.errors import InputError
 
 T = TypeVar("T")
@@ -138,8 +138,7 @@ def in_parallel(function: Callable[[int], T], indices: Sequence[int]) -> list[T]
 
 
 def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 32)
+    return min(settings.cores(), 32)
 
 
 @functools.cache

@@ -25,6 +25,8 @@ class BatchNorm:
         # Local statistics of a stand-in row need no zeroing: they reach no other replica.
         self._real = piece.real if group else tf.constant(1)
         self._tuning = tuning
+        self._graph = tf.compat.v1.get_default_graph()
+        self.in_a_loop = False  # Whether moments have been summed inside a `tf.while_loop`.
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         return internals.overriding_batch_norm(
@@ -100,5 +102,6 @@ class BatchNorm:
 
     def _global_sums(self, x: tf.Tensor, axes: Sequence[int], kept: Any = None) -> tf.Tensor:
         """A stand-in row sends nothing back either, even under a tape of the user's."""
+        self.in_a_loop |= bool(internals.loop_counters(self._graph))
         sums = self._group.sum(kernels.own_sums(x, axes, self._real, kept))
         return tf.where(self._real > 0, sums, tf.stop_gradient(sums))

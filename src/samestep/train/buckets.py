@@ -12,27 +12,32 @@ _ALIGNMENT = 64  # Bytes. TensorFlow splits a vector at multiples of this withou
 class Buckets:
     """Runs of about `limit` bytes, cut from the end, where backward passes begin.
 
-    A tensor that is alone in its bucket stays as it is.
+    A tensor that is alone in its bucket stays as it is. Those `apart` are alone, and come last.
     """
 
-    def __init__(self, shapes: Sequence[Any], dtype: tf.DType, limit: float) -> None:
+    def __init__(
+        self, shapes: Sequence[Any], dtype: tf.DType, limit: float, apart: Sequence[int] = ()
+    ) -> None:
         self._shapes, self._dtype = shapes, dtype
         self._sizes = list(map(math.prod, shapes))
         self._gaps = [-size % (_ALIGNMENT // dtype.size) for size in self._sizes]
-        self._runs: list[range] = []
-        end, held = len(shapes), 0
-        for start in reversed(range(len(shapes))):
-            held += self._sizes[start] * dtype.size
-            if held >= limit or not start:
-                self._runs.append(range(start, end))
-                end, held = start, 0
+        runs: list[list[int]] = []
+        held = math.inf
+        for i in reversed(range(len(shapes))):
+            if i not in apart:
+                if held >= limit:
+                    runs.append([])
+                    held = 0
+                runs[-1].insert(0, i)
+                held += self._sizes[i] * dtype.size
+        self._runs = [*runs, *([i] for i in apart)]
         self.specs = [
             tf.TensorSpec([sum(self._spans(run))] if run[1:] else shapes[run[0]], dtype)
             for run in self._runs
         ]
 
     def pack(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        def vector(run: range) -> tf.Tensor:
+        def vector(run: list[int]) -> tf.Tensor:
             pieces = []
             for i in run:
                 pieces.append(_shaped(parts[i], [self._sizes[i]]))
@@ -55,7 +60,7 @@ class Buckets:
                 parts[i] = _shaped(own, self._shapes[i])
         return [parts[i] for i in range(len(parts))]
 
-    def _spans(self, run: range) -> list[int]:
+    def _spans(self, run: list[int]) -> list[int]:
         return [self._sizes[i] + self._gaps[i] for i in run]
 
 

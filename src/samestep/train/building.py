@@ -1,6 +1,7 @@
 """Calling the user's factories with the right dtypes and seeds, and checking what they return."""
 
 import contextlib
+import gc
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -36,6 +37,16 @@ def seeded(seed: int, *, rewind: bool = True) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         undo.enter_context(internals.global_seeds(seed, rewind=rewind))
+        yield
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Tracing makes so many objects that Python would search for cycles again and again."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
         yield
 
 

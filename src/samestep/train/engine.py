@@ -141,12 +141,11 @@ class Engine:
         state, specs = self.state, graphs.row_specs(chunk.rows[0])
         group = self.mesh.group if self.options.batch_norm == "global" else None
         tracer = Tracer(self.options.seed, group, self.tuning)
-        jit_compile = self.tuning.xla and training
-        with self.scope():
+        with self.scope(), building.no_garbage_collection():
             step = Step(state, self.objective, tracer, specs, training)
             if (update := self._updates.get(step.layout)) is None:
                 update = self._updates[step.layout] = Update(state, step, self.tuning)
-            return Program(step, update, state, self.mesh, chunk, jit_compile=jit_compile)
+            return Program(step, update, state, self.mesh, chunk, self.tuning)
 
     def run(self, chunk: Chunk, first_step: int, *, training: bool) -> Report:
         key = _key(chunk, training)

@@ -1,6 +1,7 @@
 """SGD and Adam by TensorFlow's kernels, which update a weight and its slots in place, in one pass.
 
-They compute what Keras's `update_step` does. Clipping, schedules and counting remain Keras's.
+They compute what Keras's `update_step` does, down to the settings that it rounds to float32 with
+`tf.cast`. Clipping, schedules and counting remain Keras's.
 """
 
 from collections.abc import Callable, Sequence
@@ -53,12 +54,12 @@ def apply(
 ) -> list[tf.Operation]:
     """Update one device's copies. Every operation that is returned takes the learning rate."""
     kernel = (_sgd if isinstance(optimizer, keras.optimizers.SGD) else _adam)(optimizer, order)
-    decay = order.learning_rate * optimizer.weight_decay if optimizer.weight_decay else None
+    decay = order.learning_rate * tf.cast(optimizer.weight_decay or 0, order.learning_rate.dtype)
     updates = []
     for weight, gradient in zip(weights, order.gradients, strict=True):
         own, *slots = map(copy_of, variables(optimizer, [weight]))
         decayed = []
-        if decay is not None and internals.decays(optimizer, weight):
+        if optimizer.weight_decay and internals.decays(optimizer, weight):
             with tf.control_dependencies([decay]):
                 decayed = [own.assign_sub(own.read_value() * decay, read_value=False)]
         with tf.control_dependencies(decayed):
@@ -72,7 +73,7 @@ def _sgd(optimizer: Any, order: Order) -> Callable[..., tf.Operation]:
         return lambda gradient, weight: tf.raw_ops.ResourceApplyGradientDescent(
             var=weight, alpha=rate, delta=gradient
         )
-    momentum = tf.constant(optimizer.momentum, rate.dtype)
+    momentum = tf.cast(optimizer.momentum, rate.dtype)
     return lambda gradient, weight, velocity: tf.raw_ops.ResourceApplyKerasMomentum(
         var=weight,
         accum=velocity,
@@ -88,7 +89,10 @@ def _adam(optimizer: Any, order: Order) -> Callable[..., tf.Operation]:
         tf.constant(getattr(optimizer, name), order.learning_rate.dtype)
         for name in _SETTINGS[type(optimizer)]
     )
-    power_1, power_2 = beta_1**order.iteration, beta_2**order.iteration
+    power_1, power_2 = (
+        tf.cast(beta, epsilon.dtype) ** order.iteration
+        for beta in (optimizer.beta_1, optimizer.beta_2)
+    )
     return lambda gradient, weight, mean, square: tf.raw_ops.ResourceApplyAdam(
         var=weight,
         m=mean,

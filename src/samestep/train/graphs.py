@@ -72,6 +72,15 @@ def compiled(function: Any, *example: Any) -> Callable[..., Any]:
     return lambda *args: concrete(*tf.nest.flatten(args))
 
 
+def loop(times: tf.Tensor, body: Callable[..., Any], start: Any, shapes: Any = None) -> Any:
+    """One loop for all devices: collectives meet only in loops of one name."""
+    # With parallel_iterations=1, TensorFlow would not spread the loop over the devices.
+    invariants = None if shapes is None else (tf.TensorShape([]), shapes)
+    return tf.while_loop(
+        lambda i, _: i < times, body, (0, start), invariants, parallel_iterations=2
+    )[1]
+
+
 def refuse_late_variables(model: keras.Model, known: Sequence[keras.Variable]) -> None:
     ids = {id(variable) for variable in known}
     if late := [variable.path for variable in model.variables if id(variable) not in ids]:

@@ -26,6 +26,7 @@ from keras.src.trainers.compile_utils import CompileMetrics, get_loss
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
+from tensorflow.python.ops import control_flow_util_v2
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.util import deprecation
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -282,6 +283,16 @@ def no_deprecation_notes() -> contextlib.AbstractContextManager[None]:
 
 def a_tape_is_recording() -> bool:
     return bool(record.could_possibly_record())
+
+
+def whole_loops(when: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """Keep loops as operations that call their bodies, and do not lower them to switches."""
+
+    def lower(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not when():
+            original(*args, **kwargs)
+
+    return _overriding((control_flow_util_v2, "maybe_set_lowering_attr", lower))
 
 
 def loop_counters(outermost: tf.Graph) -> list[tf.Tensor]:

@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from samestep.cluster.mesh import Mesh
 from samestep.data.shards import Chunk, Piece
-from samestep.train import graphs
+from samestep.train import graphs, sparse
 from samestep.train.state import State, unique
 from samestep.train.step import Step
+from samestep.train.tuning import Tuning
 from samestep.train.update import Update
 
 # On a CPU, TensorFlow's own kernels (oneDNN's, for convolutions) beat XLA's.
@@ -38,8 +39,7 @@ class Program:
         state: State,
         mesh: Mesh,
         example: Chunk,
-        *,
-        jit_compile: bool,
+        tuning: Tuning,
     ) -> None:
         self._step, self.update, self._state, self._mesh = step, update, state, mesh
         self._contribute = step.contribute
@@ -48,7 +48,8 @@ class Program:
         # NCCL hangs unless all hosts begin their sums in one order, so with several hosts the
         # gradients' must wait for those of batch norm.
         self._sums_last = mesh.workers.count > 1 and "CollectiveReduceV2" in step.op_types
-        if jit_compile:
+        self._block_bytes = tuning.block_bytes
+        if tuning.xla and step.training:
             self._compile(example)
         self.compiled = self._contribute is not step.contribute
         self._structure = graphs.row_specs(example.rows)
@@ -84,7 +85,7 @@ class Program:
             with tf.control_dependencies([done]):
                 return i + 1, reports.write(i, report)
 
-        return _loop(steps, body, tf.TensorArray(self._step.dtype, steps)).stack()
+        return graphs.loop(steps, body, tf.TensorArray(self._step.dtype, steps)).stack()
 
     def _one_step(self, number: tf.Tensor, plans: tf.Tensor, rows: list[Any]) -> tuple[Any, Any]:
         step, update, mesh = self._step, self.update, self._mesh
@@ -116,8 +117,9 @@ class Program:
                 return self._contribute(*arguments(device, micro, changed), counts[device])
 
         unchanged = [[own[id(variable)] for variable in step.changed] for own in values]
-        shares = self._accumulate(plans, contribute, len(step.buckets.specs), unchanged)
-        totals = self._all_reduce(shares, wait=self._sums_last)
+        vectors = len(step.buckets.specs) + len(step.tables)
+        shares = self._accumulate(plans, contribute, vectors, unchanged)
+        totals = self._sum_shares(shares)
 
         def apply(device: int) -> tuple[tf.Tensor, tf.Operation]:
             report, writes = update.apply(device, values[device], totals[device])
@@ -149,7 +151,25 @@ class Program:
         start = self._mesh.each(lambda device: [[tf.zeros([], dtype)] * vectors, carried[device]])
         shapes = [[unknown, [value.shape for value in own]] for own in carried]
         used = tf.math.count_nonzero(plans[0, :, 1], dtype=tf.int32)
-        return [total for total, _ in _loop(used, body, start, shapes)]
+        return [total for total, _ in graphs.loop(used, body, start, shapes)]
+
+    def _sum_shares(self, shares: list[list[tf.Tensor]]) -> list[Any]:
+        """A share is dense buckets, then tables, then as many vectors of the tables' uses."""
+        specs, mesh = self._step.buckets.specs, self._mesh
+        dense, end = len(specs) - len(self._step.tables), len(specs)
+        totals = self._all_reduce([own[:dense] + own[end:] for own in shares], self._sums_last)
+        last = [own[-1] for own in totals]
+        for i in range(dense, end):
+
+            def table(device: int, i: int = i, last: Any = last) -> tf.Tensor:
+                with tf.control_dependencies([last[device]]):
+                    return tf.ensure_shape(shares[device][i], specs[i].shape)
+
+            uses = [own[i] for own in totals]
+            last = sparse.summed(mesh, mesh.each(table), uses, self._block_bytes)
+            for own, summed in zip(totals, last, strict=True):
+                own[i] = summed
+        return totals
 
     def _all_reduce(self, shares: list[list[tf.Tensor]], wait: bool = False) -> list[Any]:
         """The sums run in turn, each once its vector is ready, or with `wait`, once all are."""
@@ -165,14 +185,6 @@ class Program:
             return totals
 
         return self._mesh.each(reduce)
-
-
-def _loop(times: tf.Tensor, body: Callable[..., Any], start: Any, shapes: Any = None) -> Any:
-    # With parallel_iterations=1, TensorFlow would not spread the loop over the devices.
-    invariants = None if shapes is None else (tf.TensorShape([]), shapes)
-    return tf.while_loop(
-        lambda i, _: i < times, body, (0, start), invariants, parallel_iterations=2
-    )[1]
 
 
 def _time_after(tensors: Any) -> tf.Tensor:

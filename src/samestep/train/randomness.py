@@ -112,7 +112,11 @@ class Randomness:
         shape = list(keras.ops.shape(inputs))
         if noise_shape is not None:
             shape = [shape[i] if n is None else n for i, n in enumerate(_dimensions(noise_shape))]
-        kept = self._unit(shape, seed, tf.float32) >= tf.cast(rate, tf.float32)
+        if tf.is_tensor(rate):
+            kept = self._unit(shape, seed, tf.float32) >= tf.cast(rate, tf.float32)
+        else:  # The same mask, without making floats.
+            least = min(math.ceil(float(np.float32(rate)) * 2**23 - 0.5), 2**23 - 1)
+            kept = self._words(shape, seed) >= tf.constant(least << 9, tf.uint32)
         return inputs * (tf.cast(kept, inputs.dtype) * _as(1 / (1 - rate), inputs.dtype))
 
     def _scaled(

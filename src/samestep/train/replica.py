@@ -40,11 +40,14 @@ class Tracer:
     group: Group | None  # Over which batch statistics are taken; None keeps them local.
     tuning: Tuning
     autograph: bool = False
+    _norm: BatchNorm | None = None  # Of the trace that is under way.
 
     def trace(self, function: Callable[..., Any], *specs: Any) -> Any:
         """Return a concrete function. AutoGraph is slow, so it is used only if it is needed."""
         try:
-            return tf.function(function, autograph=False).get_concrete_function(*specs)
+            # Lowered, each replica's loop gets its own name, and sums meet only in loops of one.
+            with internals.whole_loops(when=lambda: bool(self._norm and self._norm.in_a_loop)):
+                return tf.function(function, autograph=False).get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError:
             if self.autograph:
                 raise
@@ -67,10 +70,11 @@ class Tracer:
         piece: Piece,
         step: tf.Tensor,
     ) -> Iterator[Scope]:
+        self._norm = BatchNorm(self.group, piece, self.tuning)
         with (
             Scope(variables, values) as scope,
             internals.inlining_functions(autograph=self.autograph),
             Randomness(self.seed, step, piece).installed(),
-            BatchNorm(self.group, piece, self.tuning).installed(),
+            self._norm.installed(),
         ):
             yield scope

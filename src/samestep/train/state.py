@@ -112,8 +112,9 @@ class State:
         for variable in (v for section in self.sections().values() for v in section):
             value = internals.storage(variable)
             copies = old[id(variable)][1] if id(variable) in old else []
-            for copy in copies:
-                copy.assign(value, read_value=False)
+            for copy in copies:  # `assign` takes several times as long.
+                read = tf.raw_ops.ReadVariableOp(resource=value.handle, dtype=value.dtype)
+                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=read)
             for device in self._mesh.devices[1 + len(copies) :]:
                 with tf.device(device):
                     copies.append(tf.Variable(tf.identity(value), trainable=False))

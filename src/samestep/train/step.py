@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from samestep.data.shards import Piece
 from samestep.errors import InputError
-from samestep.train import graphs
+from samestep.train import graphs, sparse
 from samestep.train.buckets import Buckets
 from samestep.train.objective import Objective, Term, regularizers
 from samestep.train.replica import Scope, Tracer
@@ -41,6 +41,7 @@ class Step:
         self.names: list[str] = []  # Of the losses.
         self.changed: list[keras.Variable] = []  # By the forward pass: statistics and metrics.
         self.buckets: Buckets  # Of the gradients, the losses, and the changes.
+        self.tables: list[int] = []  # The gradients that are summed by their used rows alone.
         self._counts: list[tf.Tensor] = []  # This replica's, where they depend on its rows' values.
 
         self.contribute = tracer.trace(
@@ -60,12 +61,12 @@ class Step:
         self.count_size = len(self._counts)
 
         # Steps with one layout give vectors that mean the same.
-        self.layout = training, tuple(self.names), tuple(map(id, self.changed))
+        self.layout = training, tuple(self.names), tuple(map(id, self.changed)), tuple(self.tables)
 
     def _contribute(
         self, values: list[tf.Tensor], rows: Any, place: tf.Tensor, step: tf.Tensor, counts: Any
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        """Return this replica's share, in buckets, and the changed values."""
+        """Return this replica's share (buckets, then each table's uses) and the changed values."""
         size = tf.shape(tf.nest.flatten(rows)[0])[0]  # XLA wants sizes to come from shapes.
         piece = Piece(*tf.unstack(place))._replace(rows=size)
         real, self._counts = tf.cast(piece.real, self.dtype), []
@@ -93,11 +94,20 @@ class Step:
         self.names = list(losses)
         loss_scale = self._state.loss_scale
         scale = before[id(loss_scale.scale)] if loss_scale.in_use else 1.0
-        gradients = [
-            gradient
+        addends = [
+            own
             for name, variables in self.trained.items()
-            for gradient in _gradients(name, losses, scale, variables, before, scope)
+            for own in _gradients(name, losses, scale, variables, before, scope)
         ]
+        # Made dense, so that a sparse gradient's duplicates are summed before it is clipped.
+        gradients = [tf.add_n(list(map(tf.convert_to_tensor, own))) for own in addends]
+        weights, tuning = [v for own in self.trained.values() for v in own], self._tracer.tuning
+        self.tables = [
+            i
+            for i, (own, weight) in enumerate(zip(addends, weights, strict=True))
+            if sparse.worth_it(own, weight.shape, self.dtype, tuning.block_bytes)
+        ]
+        uses = [sparse.uses(addends[i], weights[i].shape[0], self.dtype) for i in self.tables]
 
         # What the forward pass assigned is merged too: sums are added, all else is averaged.
         self.changed = [variable for variable in self.read if id(variable) in scope.assigned]
@@ -109,10 +119,9 @@ class Step:
             for variable, new in zip(self.changed, after, strict=True)
         ]
         parts = [*gradients, tf.stack(list(losses.values())), *changes]
-        weights = tf.nest.flatten(list(self.trained.values()))
         shapes = [*(v.shape for v in weights), (len(losses),), *(v.shape for v in self.changed)]
-        self.buckets = Buckets(shapes, self.dtype, self._tracer.tuning.bucket_bytes)
-        return self.buckets.pack([tf.cast(part, self.dtype) for part in parts]), after
+        self.buckets = Buckets(shapes, self.dtype, tuning.bucket_bytes, self.tables)
+        return [*self.buckets.pack([tf.cast(part, self.dtype) for part in parts]), *uses], after
 
 
 def _gradients(
@@ -122,8 +131,8 @@ def _gradients(
     variables: Sequence[keras.Variable],
     before: dict[int, tf.Tensor],
     scope: Scope,
-) -> list[tf.Tensor]:
-    """Dense gradients of the scaled loss: a sparse gradient's duplicate indices are summed."""
+) -> list[list[Any]]:
+    """For each variable, the tensors or slices that add up to the scaled loss's gradient."""
     if name not in losses:
         raise InputError(
             f"The step returned {list(losses)}, but must return a loss named {name!r} for the "
@@ -142,6 +151,4 @@ def _gradients(
             "trained. Use the layer in the loss, look for an `argmax`, `round` or `stop_gradient` "
             "on the way there, or freeze it with `trainable = False`."
         )
-    return [
-        sum(map(tf.convert_to_tensor, own[1:]), tf.convert_to_tensor(own[0])) for own in gradients
-    ]
+    return gradients

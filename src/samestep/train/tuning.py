@@ -13,6 +13,7 @@ from samestep.train.options import Options
 _STEPS_WORTH_COMPILING = 200
 # By whether the devices are GPUs, whose sums can run beside the backward pass. A CPU's cannot.
 _BUCKET_BYTES = {True: 25 << 20, False: math.inf}
+_BLOCK_BYTES = {True: 4 << 20, False: 1 << 19}
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Tuning:
     fused: bool  # TensorFlow's own kernels for batch norm, SGD and Adam.
     grappler: bool
     bucket_bytes: float
+    block_bytes: float  # Of an embedding's rows, when only those that were used are summed.
 
 
 def choose(options: Options, mesh: Mesh, *, steps: float) -> Tuning:
@@ -35,6 +37,7 @@ def choose(options: Options, mesh: Mesh, *, steps: float) -> Tuning:
         xla=forced or (compiling and mesh.on_gpus),
         xla_update=compiling,
         fused=not forced and not mesh.on_gpus,
-        grappler=forced or long or exact,
+        grappler=forced or ((long or exact) and mesh.on_gpus),
         bucket_bytes=_BUCKET_BYTES[mesh.on_gpus] if mesh.size > 1 else 0,
+        block_bytes=_BLOCK_BYTES[mesh.on_gpus] if mesh.size > 1 else math.inf,
     )
