@@ -92,7 +92,10 @@ class Workload:
             logits = model(batch[0], training=training)
             return {"loss": keras.losses.sparse_categorical_crossentropy(batch[1], logits, True)}
 
-        return {"dcgan": gan.step, "translator": translate.step}.get(self.name, classify)
+        def translate_only(model, batch, training):  # The peers would not compute its accuracy.
+            return {"loss": translate.step(model, batch, training)["loss"]}
+
+        return {"dcgan": gan.step, "translator": translate_only}.get(self.name, classify)
 
 
 WORKLOADS = {
@@ -101,7 +104,7 @@ WORKLOADS = {
         Workload("mlp", 128, 150),
         Workload("resnet", 128, 4),
         Workload("dcgan", 64, 8),
-        Workload("translator", 128, 3),
+        Workload("translator", 128, 4),
         Workload("jpeg", 128, 24),
     )
 }

@@ -43,6 +43,14 @@ HOOKS = {
     "batch norm": (lambda: batch_norm(call=trap), normalize),
     "layer moments": (lambda: batch_norm(layer_moments=trap), normalize),
     "moments": (lambda: batch_norm(moments=trap), normalize),
+    "gru": (
+        lambda: internals.overriding_gru_cells(trap),
+        lambda: keras.layers.GRUCell(1)(tf.ones((1, 1)), [tf.ones((1, 1))]),
+    ),
+    "lowering": (
+        lambda: internals.whole_loops(when=trap),
+        lambda: tf.function(lambda: tf.map_fn(tf.square, tf.ones(2)), autograph=False)(),
+    ),
     "layer calls": (lambda: internals.overriding_layer_calls(trap), normalize),
     "cond": (lambda: internals.pure_optimizers(trap), lambda: keras.ops.cond(True, int, int)),
 }

@@ -17,6 +17,18 @@ from samestep.train.buckets import Buckets
 from samestep.train.randomness import Randomness
 
 
+def assert_trains_as_keras_does(data, **changes):
+    job, trainer = jobs.arguments(**changes), jobs.trainer(**changes)
+    start = jobs.flat(trainer.model)
+    with building.precision("float64"):
+        plain = job["model"]()
+        plain.set_weights(trainer.model.get_weights())
+        plain.compile(job["optimizer"](), jobs.logits_loss(), run_eagerly=True)
+        plain.fit(*data, batch_size=8, shuffle=False, verbose=0)
+    trainer.fit(data, shuffle=False, verbose=False)
+    assert jobs.drift(start, jobs.flat(plain), jobs.flat(trainer.model)) <= 1e-9
+
+
 def without_decay_of_biases():
     optimizer = optimizers.AdamW(0.01, weight_decay=0.1, beta_1=0.8, global_clipnorm=0.1)
     optimizer.exclude_from_weight_decay(var_names=["bias"])
@@ -40,16 +52,8 @@ class Halved(optimizers.SGD):
     ],
 )
 def test_fused_updates_equal_those_of_keras(optimizer, fused, tmp_path):
-    x, y = jobs.rows(24)
-    trainer = jobs.trainer(optimizer=optimizer, devices=2, loss_scale=8.0, directory=tmp_path)
-    start = jobs.flat(trainer.model)
-    with building.precision("float64"):
-        plain = jobs.mlp()()
-        plain.set_weights(trainer.model.get_weights())
-        plain.compile(optimizer(), jobs.logits_loss(), run_eagerly=True)
-        plain.fit(x, y, batch_size=8, shuffle=False, verbose=0)
-    trainer.fit((x, y), shuffle=False, verbose=False)
-    assert jobs.drift(start, jobs.flat(plain), jobs.flat(trainer.model)) <= 1e-9
+    job = {"optimizer": optimizer, "devices": 2, "loss_scale": 8.0, "directory": tmp_path}
+    assert_trains_as_keras_does(jobs.rows(24), **job)
     assert json.loads((tmp_path / "run.json").read_text())["engine"]["fused_update"] == fused
 
 
@@ -166,3 +170,11 @@ def test_batch_moments_inside_a_loop():
         return keras.Sequential([keras.Input((4, 2)), *body])
 
     jobs.assert_same_step(jobs.rows(9, (4, 2)), devices=[3], model=model)
+
+
+def test_the_gru_cell_equals_that_of_keras():
+    def model():
+        gru = layers.GRU(3, activation="softsign", bias_initializer="random_normal")
+        return keras.Sequential([keras.Input((4, 2)), gru, layers.Dense(jobs.CLASSES)])
+
+    assert_trains_as_keras_does(jobs.rows(24, (4, 2)), model=model, devices=2)

@@ -81,6 +81,10 @@ def overriding_convolutions(override: Override) -> contextlib.AbstractContextMan
     return _overriding(*((backend.ops.nn, name, override) for name in names))
 
 
+def overriding_gru_cells(override: Override) -> contextlib.AbstractContextManager[None]:
+    return _overriding((keras.layers.GRUCell, "call", override))
+
+
 def overriding_layer_calls(override: Override) -> contextlib.AbstractContextManager[None]:
     return _overriding((keras.Layer, "__call__", override))
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from samestep.cluster.collectives import Group
 from samestep.data.shards import Piece
-from samestep.train import graphs, internals
+from samestep.train import graphs, gru, internals
 from samestep.train.batch_norm import BatchNorm
 from samestep.train.randomness import Randomness
 from samestep.train.tuning import Tuning
@@ -76,5 +76,6 @@ class Tracer:
             internals.inlining_functions(autograph=self.autograph),
             Randomness(self.seed, step, piece).installed(),
             self._norm.installed(),
+            gru.with_split_gates(),
         ):
             yield scope
