@@ -54,6 +54,9 @@ CONTENDERS = {
     "no promise": Contender(
         "on_samestep.train", ("2-devices",), {"promise": False}, workloads=("mlp", "resnet")
     ),
+    "unconnected": Contender(
+        "on_samestep.train", ("2-pinned-workers",), {"connected": False}, workloads=("resnet",)
+    ),
     "fit": Contender("on_tensorflow.fit"),
     "fit, tuned": Contender("on_tensorflow.fit", options={"tuned": True}, environment=ONEDNN),
     "fit, XLA": Contender("on_tensorflow.fit", ("1-device",), {"tuned": True, "xla": True}, ONEDNN),
@@ -101,7 +104,8 @@ class Entry:
             found = [connection.recv() for connection in self._processes.values()]
         except EOFError:
             return None
-        return found[0] | {"peak_mb": sum(one["peak_mb"] for one in found)}
+        slowest = min(found, key=lambda one: one["rate"])
+        return slowest | {"peak_mb": sum(one["peak_mb"] for one in found)}
 
     def take_turn(self):
         for connection in self._processes.values():

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from pathlib import Path
 
 import samestep  # isort: skip
@@ -15,12 +16,7 @@ from samestep.train.engine import Engine
 from samestep.train.randomness import Randomness
 
 
-def train(trial, *, promise=True):
-    workload, options = trial.workload, {}
-    trial.use_tf_config()
-    if not promise:
-        options["batch_norm"] = "local"
-        Randomness.installed = lambda _: contextlib.nullcontext()
+def trainer_for(workload, **options):
     if workload.has_own_step:
         options["step"] = workload.step()
     else:
@@ -31,19 +27,30 @@ def train(trial, *, promise=True):
             return {name: workload.keras_optimizer() for name in ("generator", "discriminator")}
         return workload.keras_optimizer()
 
+    options.setdefault("global_batch_size", workload.batch)
+    return samestep.Trainer(model=workload.keras_model, optimizer=optimizer, **options)
+
+
+def train(trial, *, promise=True, connected=True):
+    workload, options = trial.workload, {"devices": trial.devices}
+    data = None if workload.name == "jpeg" else workload.arrays()
+    if connected:
+        trial.use_tf_config()
+    else:  # Each trains alone on its share: the most that the cores could give.
+        workers = len(trial.addresses)
+        options["global_batch_size"] = workload.batch // workers
+        data = tuple(array[trial.rank :: workers] for array in data)
+    if not promise:
+        warnings.simplefilter("ignore", samestep.SamestepWarning)
+        options["batch_norm"] = "local"
+        Randomness.installed = lambda _: contextlib.nullcontext()
+
     # A callback on each batch would make the trainer run one step at a time.
     run = Engine.run
     Engine.run = lambda *args, **kwargs: (run(*args, **kwargs), trial.stepped())[0]
 
-    data = None if workload.name == "jpeg" else workload.arrays()
     trial.begin()
-    trainer = samestep.Trainer(
-        model=workload.keras_model,
-        optimizer=optimizer,
-        global_batch_size=workload.batch,
-        devices=trial.devices,
-        **options,
-    )
+    trainer = trainer_for(workload, **options)
     if data is None:
         data = open_images(Path(trial.folder), size=JPEG_INPUT)
     ended = keras.callbacks.LambdaCallback(on_epoch_end=trial.epoch_ended)

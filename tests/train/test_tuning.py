@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from keras import layers, optimizers
 
 from samestep.data.shards import Piece
-from samestep.train import building, internals, tuning
+from samestep.train import batch_norm, building, internals, tuning
 from samestep.train.buckets import Buckets
 from samestep.train.randomness import Randomness
 
@@ -85,9 +85,14 @@ def fixed(shape, dtype):
     return np.random.default_rng(0).normal(0, 0.3, shape).astype("float32").astype(dtype)
 
 
-@pytest.mark.parametrize("devices", [1, 3])
-@pytest.mark.parametrize("options", [{}, {"scale": False, "center": False}])
-def test_fused_batch_norm_in_float32_equals_the_plain_one_in_float64(devices, options):
+@pytest.mark.parametrize(
+    ("devices", "options", "long"),
+    [(1, {}, False), (3, {}, False), (3, {"scale": False, "center": False}, True)],
+)
+def test_fused_batch_norm_equals_the_plain_one_in_float64(devices, options, long, monkeypatch):
+    if long:
+        monkeypatch.setattr(tuning, "_STEPS_WORTH_COMPILING", 1)
+        monkeypatch.setitem(batch_norm._WORTH_COMPILING, True, 1)
     data = jobs.rows(17, (4, 4, 3))  # The last batch has one row, so two replicas have none.
     data, model = (data[0] * 2 + 3, data[1]), normalizer(**options)
     start, expected, _ = jobs.trained(data, model=model)

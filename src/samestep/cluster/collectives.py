@@ -15,11 +15,12 @@ class Group:
     NCCL also needs them to begin in one order, which a `tf.function` sees to within its body.
     """
 
-    def __init__(self, size: int, *, nccl: bool = False) -> None:
+    def __init__(self, size: int, *, nccl: bool = False, spans_hosts: bool = False) -> None:
         self.size = size
         self._key = next(_group_keys)
         self._instances = itertools.count(1)
         self._hint = "nccl" if nccl else "ring"
+        self._gathers = spans_hosts and not nccl
 
     def new_sum(self) -> Callable[[tf.Tensor], tf.Tensor]:
         """Make one meeting point. It is complete when each member has run it on its device."""
@@ -36,6 +37,25 @@ class Group:
             final_op="Id",
             communication_hint=self._hint,
         )
+
+    def new_small_sum(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        """For a few values, where only delay counts: a ring gathers in half the hops of a sum."""
+        if not self._gathers:
+            return self.new_sum()
+        instance = next(self._instances)
+
+        def summed(value: tf.Tensor) -> tf.Tensor:
+            gathered = tf.raw_ops.CollectiveGatherV2(
+                input=tf.expand_dims(value, 0),
+                group_size=self.size,
+                group_key=self._key,
+                instance_key=instance,
+                ordering_token=[],
+                communication_hint=self._hint,
+            )
+            return tf.ensure_shape(tf.reduce_sum(gathered, 0), value.shape)
+
+        return summed
 
     def sum(self, value: tf.Tensor) -> tf.Tensor:
         """Sum, differentiably, inside a function that is traced once and run on every member."""

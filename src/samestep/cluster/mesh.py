@@ -28,7 +28,7 @@ class Mesh:
         whole = len(tf.config.list_logical_devices("GPU")) == len(
             tf.config.get_visible_devices("GPU")
         )
-        self.group = Group(self.size, nccl=self.on_gpus and whole)
+        self.group = Group(self.size, nccl=self.on_gpus and whole, spans_hosts=members.count > 1)
         self._strategy = tf.distribute.MirroredStrategy(list(names))
 
     def each(self, function: Callable[[int], Any]) -> list[Any]:

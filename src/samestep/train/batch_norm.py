@@ -14,7 +14,8 @@ from samestep.train import batch_norm_kernels as kernels
 from samestep.train import internals
 from samestep.train.tuning import Tuning
 
-_WORTH_COMPILING = 1024  # Elements in a row. Below this, XLA's launch costs more than it saves.
+# Elements in a row, by whether there are fused kernels. Below this, XLA costs more than it saves.
+_WORTH_COMPILING = {False: 1024, True: 8192}
 
 
 class BatchNorm:
@@ -58,22 +59,26 @@ class BatchNorm:
         if fused and self._group.size == 1:
             return kernels.fused_on_one_replica(layer.epsilon, *operands)
         chosen = kernels.FUSED if fused else kernels.PLAIN
-        xla = self._tuning.xla and math.prod(shape[1:]) >= _WORTH_COMPILING
+        compiled: Sequence[Any] = ()
+        if self._tuning.xla_parts and math.prod(shape[1:]) >= _WORTH_COMPILING[fused]:
+            chosen = chosen._replace(backward=kernels.PLAIN.backward)  # One pass, for two.
+            compiled = [chosen.backward] if fused else chosen
 
         def run(kernel: Callable[..., Any], *args: tf.Tensor) -> Any:
             specs = tuple(tf.TensorSpec(arg.shape, arg.dtype) for arg in args)
-            return kernels.traced(kernel, axes, layer.epsilon, specs, xla)(*args)
+            return kernels.traced(kernel, axes, layer.epsilon, specs, kernel in compiled)(*args)
 
         @tf.custom_gradient
         def normalize(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> Any:
-            sums = self._group.new_sum()(run(chosen.forward_sums, x, self._real))
+            sums = self._group.new_small_sum()(run(chosen.forward_sums, x, self._real))
             y, mean, variance, count = run(chosen.forward, x, sums, gamma, beta)
 
             def gradient(dy: tf.Tensor, *_: Any) -> Sequence[tf.Tensor]:
                 given = x, tf.ensure_shape(tf.convert_to_tensor(dy), shape), mean, variance, gamma
                 own, left = run(chosen.backward_sums, *given)
-                sums = self._group.new_sum()(own)
-                dx = run(chosen.backward, *given, sums, count, self._real, *left)
+                sums = self._group.new_small_sum()(own)
+                rest = sums, count, self._real, *(() if compiled else left)
+                dx = run(chosen.backward, *given, *rest)
                 of_beta, of_gamma = tf.unstack(own)  # Summed later, with all other gradients.
                 return dx, of_gamma, of_beta
 

@@ -64,7 +64,7 @@ class Profile:
 def _all_reduces(path: Path) -> Iterator[tuple[float, float]]:
     """When each sum began and ended: NCCL's kernels on a GPU, the op itself on a CPU."""
     for name, start, end in internals.trace_events(path.read_bytes()):
-        if name.startswith("nccl") or name.endswith(":CollectiveReduceV2"):
+        if name.startswith("nccl") or name.endswith((":CollectiveReduceV2", ":CollectiveGatherV2")):
             yield start, end
 
 

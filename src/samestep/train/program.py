@@ -47,7 +47,9 @@ class Program:
         self._timed = mesh.workers.count > 1 and not mesh.on_gpus
         # NCCL hangs unless all hosts begin their sums in one order, so with several hosts the
         # gradients' must wait for those of batch norm.
-        self._sums_last = mesh.workers.count > 1 and "CollectiveReduceV2" in step.op_types
+        self._sums_last = mesh.workers.count > 1 and any(
+            op.startswith("Collective") for op in step.op_types
+        )
         self._block_bytes = tuning.block_bytes
         if tuning.xla and step.training:
             self._compile(example)

@@ -18,8 +18,8 @@ _BLOCK_BYTES = {True: 4 << 20, False: 1 << 19}
 
 @dataclass(frozen=True)
 class Tuning:
-    xla: bool  # For the forward and backward passes, or failing that, for batch norm.
-    xla_update: bool  # For an update that has no fused kernel.
+    xla: bool  # For the forward and backward passes as a whole.
+    xla_parts: bool  # For the update and batch norm, where no fused kernel is as quick.
     fused: bool  # TensorFlow's own kernels for batch norm, SGD and Adam.
     grappler: bool
     bucket_bytes: float
@@ -35,7 +35,7 @@ def choose(options: Options, mesh: Mesh, *, steps: float) -> Tuning:
     compiling = forced or (long and options.jit_compile == "auto")
     return Tuning(
         xla=forced or (compiling and mesh.on_gpus),
-        xla_update=compiling,
+        xla_parts=compiling,
         fused=not forced and not mesh.on_gpus,
         grappler=forced or ((long or exact) and mesh.on_gpus),
         bucket_bytes=_BUCKET_BYTES[mesh.on_gpus] if mesh.size > 1 else 0,

@@ -43,7 +43,7 @@ class Update:
         specs = graphs.specs_of(self.written), step.buckets.specs
         traced = tf.function(self._compute, autograph=False).get_concrete_function(*specs)
         graphs.refuse_outside_variables(traced)
-        compiling = tuning.xla_update and len(self.fused) < len(step.trained)
+        compiling = tuning.xla_parts and len(self.fused) < len(step.trained)
         self._function = graphs.compiled(traced, *specs) if compiling else traced
         self.compiled = self._function is not traced
 
