@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,17 +9,7 @@ import pytest
 from commands import samestep
 from PIL import Image
 
-playwright = pytest.importorskip("playwright.sync_api")
-
 SCRIPT, FORMULA = "<script>window.hit=1<script>", "=1+1 $x^$ 猫"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -1,10 +1,7 @@
 import base64
-import shutil
 
 import pytest
 import tensorflow as tf
-
-playwright = pytest.importorskip("playwright.sync_api")
 
 HOSTILE = '<img src=x onerror="window.hit=1">'
 
@@ -40,14 +37,6 @@ def site(serving, kitchen, tmp_path_factory):
     (folder / "config").write_text(f"model_config_list {{ {' '.join(entries)} }}")
     with serving(model_config_file=folder / "config") as client:
         yield str(client.base_url)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

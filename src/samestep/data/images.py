@@ -17,7 +17,7 @@ import numpy as np
 from samestep.cluster import workers
 from samestep.data import folders, idx, pictures
 from samestep.data.folders import File
-from samestep.data.sources import in_parallel
+from samestep.data.sources import aligned, in_parallel
 from samestep.errors import InputError
 
 CACHE_BYTES = 2 << 30
@@ -50,7 +50,12 @@ class Images:
         return pixels if self.labels is None else (pixels, self.labels[index])
 
     def rows_at(self, indices: np.ndarray) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        pixels = np.stack(in_parallel(self.read, self.rows[indices].tolist()))
+        rows = self.rows[indices].tolist()
+        pixels = aligned((len(rows), self.size, self.size, self.channels), np.uint8)
+        missing = (
+            self.read.fill(pixels, rows) if isinstance(self.read, _Cache) else range(len(rows))
+        )
+        in_parallel(lambda i: np.copyto(pixels[i], self.read(rows[i])), missing)
         return pixels if self.labels is None else (pixels, self.labels[indices])
 
     def pixels(self, index: int) -> np.ndarray:
@@ -245,10 +250,19 @@ class _Cache:
                 written = os.pwrite(self._file.fileno(), pixels.tobytes(), row * self._bytes)
                 self._held[row] = written == self._bytes
 
+    def fill(self, pixels: np.ndarray, rows: Sequence[int]) -> list[int]:
+        """Read the rows that are held straight into `pixels`. Return the places of the others."""
+        missing, file = [], self._file.fileno()
+        for i, row in enumerate(rows):
+            if row < len(self._held) and self._held[row]:
+                os.preadv(file, [pixels[i].data], row * self._bytes)
+            else:
+                missing.append(i)
+        return missing
+
     def __call__(self, row: int) -> np.ndarray:
-        if row < len(self._held) and self._held[row]:
-            data = os.pread(self._file.fileno(), self._bytes, row * self._bytes)
-            return np.frombuffer(data, np.uint8).reshape(self._shape)
-        pixels = self._load(row)
-        self.put(row, pixels)
+        pixels = np.empty(self._shape, np.uint8)
+        if self.fill(pixels[None], [row]):
+            pixels = self._load(row)
+            self.put(row, pixels)
         return pixels

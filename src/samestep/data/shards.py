@@ -83,9 +83,14 @@ def make_chunk(
         ]
         joined = tf.nest.map_structure(_concatenate, *parts)
         with tf.device(device):
-            rows.append(tf.nest.map_structure(tf.identity, prepare(joined)))
+            rows.append(tf.nest.map_structure(_on_device, prepare(joined)))
         plans.append(plan)
     return Chunk(batches, rows, plans)
+
+
+def _on_device(array: np.ndarray) -> tf.Tensor:
+    """`tf.identity` would first copy the array, which nothing else holds."""
+    return tf.identity(array) if array.dtype == object else tf.raw_ops.Identity(input=array)
 
 
 def _concatenate(*arrays: np.ndarray) -> np.ndarray:

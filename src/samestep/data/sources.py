@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,7 @@ Rows = Any  # A nest of NumPy arrays that share their first axis.
 
 _HASHED_BYTES = 64 << 20  # A larger array is fingerprinted by evenly spaced rows.
 _HASHED_ROWS = 16
+_ALIGNMENT = 64
 
 
 class Source(Protocol):
@@ -48,7 +50,13 @@ class Arrays:
         return self._length
 
     def take(self, indices: np.ndarray) -> Rows:
-        return tf.nest.map_structure(lambda array: array.take(indices, axis=0), self.arrays)
+        def rows_of(array: np.ndarray) -> np.ndarray:
+            if array.dtype == object:
+                return array.take(indices, axis=0)
+            rows = aligned((len(indices), *array.shape[1:]), array.dtype)
+            return array.take(indices, axis=0, out=rows, mode="clip")  # "raise" would buffer.
+
+        return tf.nest.map_structure(rows_of, self.arrays)
 
     def fingerprint(self) -> str:
         arrays = tf.nest.flatten(self.arrays)
@@ -115,6 +123,14 @@ def as_arrays(nest: Any) -> Rows:
             "Pass dense arrays, with rows padded to one length."
         )
     return array.astype(object) if array.dtype.kind in "US" else array
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that TensorFlow can take without copying it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def is_array(value: Any) -> bool:

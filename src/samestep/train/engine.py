@@ -84,7 +84,6 @@ class Engine:
         """Choose the kernels for a run of this length, unless a longer one has come before."""
         self._longest = max(self._longest, math.inf if steps is None else steps)
         self.tuning = tuning.choose(self.options, self.mesh, steps=self._longest)
-        self._settings = internals.graph_settings(optimize=self.tuning.grappler)
 
     def refresh(self) -> None:
         """Take in what the user has changed: values, and which layers are trainable."""
@@ -152,7 +151,7 @@ class Engine:
         if new := key not in self.programs:
             self.programs[key] = self._trace(chunk, training)
         start = time.perf_counter()
-        with self._explaining_memory(), internals.calling_with(self._settings):
+        with self._explaining_memory():
             report = self.programs[key](chunk, first_step)
         if not new:
             self._seconds_per_step[training] = (time.perf_counter() - start) / len(chunk.batches)

@@ -1,6 +1,7 @@
 """Reading and reusing traced functions."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,10 +33,10 @@ def row_specs(rows: Any) -> Any:
     return tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), rows)
 
 
-def op_types(function: Any) -> set[str]:
+def op_types(function: Any) -> Counter[str]:
     graph = function.graph.as_graph_def()
     inner = (node for definition in graph.library.function for node in definition.node_def)
-    return {node.op for node in (*graph.node, *inner)}
+    return Counter(node.op for node in (*graph.node, *inner))
 
 
 def pruned(function: Any, scalars: Sequence[tf.Tensor]) -> Any:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from samestep.cluster.mesh import Mesh
 from samestep.data.shards import Chunk, Piece
-from samestep.train import graphs, sparse
+from samestep.train import graphs, internals, sparse
 from samestep.train.state import State, unique
 from samestep.train.step import Step
 from samestep.train.tuning import Tuning
@@ -54,6 +54,8 @@ class Program:
         if tuning.xla and step.training:
             self._compile(example)
         self.compiled = self._contribute is not step.contribute
+        optimize = step.op_types.total() <= tuning.grappler_up_to
+        self._settings = internals.graph_settings(optimize=optimize)
         self._structure = graphs.row_specs(example.rows)
         plans = tf.TensorSpec([len(mesh.devices), None, *example.plans[0].shape[1:]], tf.int32)
         specs = [tf.TensorSpec([], tf.int64), plans, *tf.nest.flatten(self._structure)]
@@ -61,7 +63,7 @@ class Program:
 
     def __call__(self, chunk: Chunk, first_step: int) -> Report:
         plans = tf.constant(np.stack(chunk.plans))
-        with self._mesh.workers.meeting():
+        with self._mesh.workers.meeting(), internals.calling_with(self._settings):
             args = tf.constant(first_step, tf.int64), plans, *tf.nest.flatten(chunk.rows)
             *losses, scale, applied, waited = self._function(*args).numpy().T
         return Report(

@@ -55,7 +55,7 @@ class Step:
         graphs.refuse_late_variables(state.model, sections["model"])
         graphs.refuse_outside_variables(self.contribute)
         self.op_types = graphs.op_types(self.contribute)
-        graphs.warn_of_stateful_randomness(self.op_types)
+        graphs.warn_of_stateful_randomness(set(self.op_types))
         # The part of `contribute` that counts, say, real tokens. Usually a few operations.
         self.count = graphs.pruned(self.contribute, self._counts) if self._counts else None
         self.count_size = len(self._counts)

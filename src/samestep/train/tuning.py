@@ -11,7 +11,11 @@ from samestep.cluster.mesh import Mesh
 from samestep.train.options import Options
 
 _STEPS_WORTH_COMPILING = 200
-# By whether the devices are GPUs, whose sums can run beside the backward pass. A CPU's cannot.
+
+# Each of these is by whether the devices are GPUs.
+# On a CPU, Grappler takes seconds over a large graph, whose steps it does not shorten.
+_WORTH_OPTIMIZING = {True: math.inf, False: 500}
+# A GPU's sums can run beside the backward pass. A CPU's cannot.
 _BUCKET_BYTES = {True: 25 << 20, False: math.inf}
 _BLOCK_BYTES = {True: 4 << 20, False: 1 << 19}
 
@@ -21,7 +25,7 @@ class Tuning:
     xla: bool  # For the forward and backward passes as a whole.
     xla_parts: bool  # For the update and batch norm, where no fused kernel is as quick.
     fused: bool  # TensorFlow's own kernels for batch norm, SGD and Adam.
-    grappler: bool
+    grappler_up_to: float  # Operations in a step.
     bucket_bytes: float
     block_bytes: float  # Of an embedding's rows, when only those that were used are summed.
 
@@ -33,11 +37,12 @@ def choose(options: Options, mesh: Mesh, *, steps: float) -> Tuning:
     exact = options.precision == "float64"
     forced, long = options.jit_compile is True, steps >= _STEPS_WORTH_COMPILING and not exact
     compiling = forced or (long and options.jit_compile == "auto")
+    optimizing = forced or long or (exact and mesh.on_gpus)
     return Tuning(
         xla=forced or (compiling and mesh.on_gpus),
         xla_parts=compiling,
         fused=not forced and not mesh.on_gpus,
-        grappler=forced or ((long or exact) and mesh.on_gpus),
+        grappler_up_to=_WORTH_OPTIMIZING[mesh.on_gpus or forced] if optimizing else 0,
         bucket_bytes=_BUCKET_BYTES[mesh.on_gpus] if mesh.size > 1 else 0,
         block_bytes=_BLOCK_BYTES[mesh.on_gpus] if mesh.size > 1 else math.inf,
     )
