@@ -46,7 +46,7 @@ class Trainer:
         precision: "float32", "mixed_float16", "mixed_bfloat16" or "float64".
         loss_scale: "dynamic", or a fixed number. "auto" is dynamic for mixed_float16.
         batch_norm: "global", or "local", which saves collectives and gives up the promise.
-        jit_compile: Whether to use XLA where it is faster. "auto" does for all but short runs.
+        jit_compile: Whether to use XLA. "auto" does where it pays, which is not in short runs.
         seed: Of the initial weights, the order of the data and every random layer.
         directory: The run folder. The same call again resumes from it.
         checkpoint_every: Steps between checkpoints. By default, ten minutes. One is also written
