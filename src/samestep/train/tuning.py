@@ -33,16 +33,16 @@ class Tuning:
 def choose(options: Options, mesh: Mesh, *, steps: float) -> Tuning:
     """Compiling and optimizing cost seconds, so they are left to runs that earn them back."""
     # Float64 is for exact comparisons, so its kernels must not depend on a run's length: each
-    # choice rounds a float32 learning-rate schedule in its own way.
+    # choice rounds a float32 learning-rate schedule in its own way. Grappler's is that of `fit`.
     exact = options.precision == "float64"
     forced, long = options.jit_compile is True, steps >= _STEPS_WORTH_COMPILING and not exact
     compiling = forced or (long and options.jit_compile == "auto")
-    optimizing = forced or long or (exact and mesh.on_gpus)
+    size = _WORTH_OPTIMIZING[mesh.on_gpus] if long else 0
     return Tuning(
         xla=forced or (compiling and mesh.on_gpus),
         xla_parts=compiling,
         fused=not forced and not mesh.on_gpus,
-        grappler_up_to=_WORTH_OPTIMIZING[mesh.on_gpus or forced] if optimizing else 0,
+        grappler_up_to=math.inf if forced or exact else size,
         bucket_bytes=_BUCKET_BYTES[mesh.on_gpus] if mesh.size > 1 else 0,
         block_bytes=_BLOCK_BYTES[mesh.on_gpus] if mesh.size > 1 else math.inf,
     )

@@ -192,11 +192,12 @@ def _on_trainer(module: Any) -> None:
     """Called only if the script itself imports `samestep.Trainer`, which is shortened like Keras.
 
     Its collectives cannot be traced. But its steps are the same on one device, so it gets one.
+    Nor can its fused update, which `jit_compile=True` turns off; XLA itself stays off here.
     """
 
     def on_one_device(original: Any, *args: Any, **kwargs: Any) -> None:
         lone = state.evidence.lone_strategy
-        original(*args, **kwargs | {"devices": 1})
+        original(*args, **kwargs | {"devices": 1, "jit_compile": True})
         state.evidence.lone_strategy = lone  # that was our choice, not the script's
 
     hooks.wrap(module.Trainer, "__init__", on_one_device)
