@@ -160,7 +160,7 @@ def race(workload, layouts, names, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     for name, choices in {"workloads": WORKLOADS, "layouts": LAYOUTS, "only": CONTENDERS}.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
     arguments = parser.parse_args()
