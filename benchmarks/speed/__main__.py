@@ -7,6 +7,7 @@ Then they take turns, an epoch each, so that a change in the machine's speed mee
 """
 
 import argparse
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -32,6 +33,7 @@ LAYOUTS = {
     "1-pinned-worker": (1, 1, True),
     "2-pinned-workers": (2, 1, True),
 }
+STARTS = 3  # For samestep and `fit` on local devices, whose first steps are compared.
 ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}
 
 
@@ -128,8 +130,13 @@ def free_addresses(count):
         return [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]
 
 
+def first_step(*arguments):
+    with contextlib.closing(Entry(*arguments)) as entry:
+        return entry.result()["first_step"]
+
+
 def race(workload, layouts, names, rounds):
-    entries = {}
+    entries, first_steps = {}, collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         if workload == "jpeg":
             WORKLOADS[workload].write_jpegs(folder)
@@ -145,15 +152,20 @@ def race(workload, layouts, names, rounds):
                     print(f"| {workload} | {layout} | {name} | fails | | | |", flush=True)
         for _, entry in itertools.product(range(rounds), entries.values()):
             entry.take_turn()
+        for _, (layout, name) in itertools.product(range(STARTS - 1), entries):
+            if name in ("samestep", "fit") and "device" in layout:
+                again = first_step(CONTENDERS[name], workload, layout, folder)
+                first_steps[layout, name].append(again)
 
     for (layout, name), entry in entries.items():
         rates, last = [epoch["rate"] for epoch in entry.epochs], entry.epochs[-1]
+        first = statistics.median([last["first_step"], *first_steps[layout, name]])
         ours = entries.get((layout, "samestep"))
         ratio = f"{ours.rate() / entry.rate():.2f}" if ours and ours is not entry else ""
         print(
             f"| {workload} | {layout} | {name} "
             f"| {entry.rate():,.0f} ({min(rates):,.0f}–{max(rates):,.0f}) | {ratio} "
-            f"| {last['first_step']:.1f} | {last['peak_mb']:,.0f} |",
+            f"| {first:.1f} | {last['peak_mb']:,.0f} |",
             flush=True,
         )
 

@@ -143,10 +143,13 @@ def test_unreadable_files_are_named_and_skipped(tmp_path):
         assert line.startswith(f"cat/{name}: {cause}")
 
 
-def test_rows_past_the_cache_are_decoded_again(tmp_path, monkeypatch):
+@pytest.mark.parametrize("mapped", [0, 1 << 20])
+def test_rows_past_the_cache_are_decoded_again(tmp_path, monkeypatch, mapped):
+    monkeypatch.setattr(images_module, "_MAPPED_BYTES", mapped)
     monkeypatch.setattr(images_module, "CACHE_BYTES", 8 * 8 * 3)
     images = open_images(write(tmp_path, CLEAN))
     assert [pixels.max() for pixels, _ in images] == [10, 20, 30]
+    assert images.rows_at(np.array([2, 0, 1]))[0].max((1, 2, 3)).tolist() == [30, 10, 20]
     shutil.rmtree(tmp_path / "cat")
     assert images[0][0].max() == 10
     with pytest.raises(InputError, match=r"cat/2\.png in .* has changed"):

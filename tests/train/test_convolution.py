@@ -26,7 +26,9 @@ def test_a_padded_convolution_has_the_stock_result_and_gradients(kind):
     with convolution.never_one_row():
         padded = trace()
     assert padded.outputs[0].shape.as_list() == stock.outputs[0].shape.as_list()
-    assert "Pad" in {op.type for op in padded.graph.get_operations()}
+    assert (
+        sum(op.type == "Pad" and "grad" not in op.name for op in padded.graph.get_operations()) == 1
+    )
     for rows in 1, 3:
         x = np.random.default_rng(rows).normal(size=(rows, 5, 5, 2)).astype("float32")
         for ours, expected in zip(padded(x), stock(x), strict=True):

@@ -21,6 +21,7 @@ from samestep.data.sources import aligned, in_parallel
 from samestep.errors import InputError
 
 CACHE_BYTES = 2 << 30
+_MAPPED_BYTES = 128 << 20
 _LARGEST_DEFAULT_SIZE = 224
 _SAMPLED = 32
 _LITTER = ("thumbs.db", "desktop.ini")
@@ -233,6 +234,7 @@ class _Cache:
     """Decoded pictures in a nameless temporary file, so that memory does not grow with the data.
 
     It takes at most `CACHE_BYTES` and a quarter of the free disk; other rows are decoded each time.
+    A small one is mapped into memory, which saves a system call for each row.
     """
 
     def __init__(
@@ -243,6 +245,11 @@ class _Cache:
         self._held = np.zeros(min(count, room // self._bytes), bool)
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (lives as long as this)
         weakref.finalize(self, self._file.close)
+        self._mapped = None
+        if 0 < (size := len(self._held) * self._bytes) <= _MAPPED_BYTES:
+            with contextlib.suppress(OSError):
+                self._file.truncate(size)
+                self._mapped = np.memmap(self._file, np.uint8, "r", shape=(len(self._held), *shape))
 
     def put(self, row: int, pixels: np.ndarray) -> None:
         if row < len(self._held):
@@ -252,13 +259,13 @@ class _Cache:
 
     def fill(self, pixels: np.ndarray, rows: Sequence[int]) -> list[int]:
         """Read the rows that are held straight into `pixels`. Return the places of the others."""
-        missing, file = [], self._file.fileno()
-        for i, row in enumerate(rows):
-            if row < len(self._held) and self._held[row]:
-                os.preadv(file, [pixels[i].data], row * self._bytes)
-            else:
-                missing.append(i)
-        return missing
+        held = [row < len(self._held) and self._held[row] for row in rows]
+        if self._mapped is not None:
+            self._mapped.take(rows, axis=0, out=pixels, mode="clip")
+        else:
+            for i in np.flatnonzero(held):
+                os.preadv(self._file.fileno(), [pixels[i].data], rows[i] * self._bytes)
+        return [i for i, there in enumerate(held) if not there]
 
     def __call__(self, row: int) -> np.ndarray:
         pixels = np.empty(self._shape, np.uint8)

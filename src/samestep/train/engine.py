@@ -48,7 +48,12 @@ class Engine:
     def scope(self) -> Iterator[None]:
         """In which all user code is built and traced."""
         seeded = building.seeded(self.options.seed, rewind=not self.built)
-        with building.precision(self.options.precision), seeded, convolution.never_one_row():
+        with (
+            building.precision(self.options.precision),
+            seeded,
+            convolution.never_one_row(),
+            building.no_garbage_collection(),
+        ):
             yield
 
     def build(self, feed: Feed) -> None:
@@ -140,7 +145,7 @@ class Engine:
         state, specs = self.state, graphs.row_specs(chunk.rows[0])
         group = self.mesh.group if self.options.batch_norm == "global" else None
         tracer = Tracer(self.options.seed, group, self.tuning)
-        with self.scope(), building.no_garbage_collection():
+        with self.scope():
             step = Step(state, self.objective, tracer, specs, training)
             if (update := self._updates.get(step.layout)) is None:
                 update = self._updates[step.layout] = Update(state, step, self.tuning)

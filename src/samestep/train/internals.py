@@ -17,6 +17,7 @@ from keras.src.backend.common import get_keras_mask, get_stateless_scope, global
 from keras.src.backend.tensorflow import random as samplers
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.callbacks.monitor_callback import MonitorCallback
+from keras.src.layers.convolutional.base_conv import BaseConv
 from keras.src.layers.preprocessing.image_preprocessing.base_image_preprocessing_layer import (
     BaseImagePreprocessingLayer,
 )
@@ -76,9 +77,11 @@ def overriding_batch_norm(
     )
 
 
-def overriding_convolutions(override: Override) -> contextlib.AbstractContextManager[None]:
+def overriding_convolutions(
+    *, op: Override, layer: Override
+) -> contextlib.AbstractContextManager[None]:
     names = "conv", "conv_transpose", "depthwise_conv", "separable_conv"
-    return _overriding(*((backend.ops.nn, name, override) for name in names))
+    return _overriding((BaseConv, "call", layer), *((backend.ops.nn, name, op) for name in names))
 
 
 def overriding_gru_cells(override: Override) -> contextlib.AbstractContextManager[None]:
