@@ -263,7 +263,7 @@ class _Cache:
         if self._mapped is not None:
             self._mapped.take(rows, axis=0, out=pixels, mode="clip")
         else:
-            for i in np.flatnonzero(held):
+            for i in np.flatnonzero(held).tolist():
                 os.preadv(self._file.fileno(), [pixels[i].data], rows[i] * self._bytes)
         return [i for i, there in enumerate(held) if not there]
 
