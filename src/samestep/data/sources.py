@@ -16,9 +16,9 @@ from samestep.errors import InputError
 T = TypeVar("T")
 Rows = Any  # A nest of NumPy arrays that share their first axis.
 
+ALIGNMENT = 64  # Bytes. TensorFlow uses memory that starts at a multiple of this without a copy.
 _HASHED_BYTES = 64 << 20  # A larger array is fingerprinted by evenly spaced rows.
 _HASHED_ROWS = 16
-_ALIGNMENT = 64
 
 
 class Source(Protocol):
@@ -128,8 +128,8 @@ def as_arrays(nest: Any) -> Rows:
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An empty array that TensorFlow can take without copying it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-_ALIGNMENT = 64  # Bytes. TensorFlow splits a vector at multiples of this without copying it.
+from samestep.data.sources import ALIGNMENT
 
 
 class Buckets:
@@ -20,7 +20,8 @@ class Buckets:
     ) -> None:
         self._shapes, self._dtype = shapes, dtype
         self._sizes = list(map(math.prod, shapes))
-        self._gaps = [-size % (_ALIGNMENT // dtype.size) for size in self._sizes]
+        # Gaps keep each part aligned, so that splitting a vector copies nothing.
+        self._gaps = [-size % (ALIGNMENT // dtype.size) for size in self._sizes]
         runs: list[list[int]] = []
         held = math.inf
         for i in reversed(range(len(shapes))):
