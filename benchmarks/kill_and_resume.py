@@ -24,9 +24,9 @@ def train(rank, folder, devices, pause_at=None, in_checkpoint=False):
     import keras
 
     import samestep
-    from samestep.train.engine.deferred import Deferred
-    from samestep.train.engine.steps import Steps
-    from samestep.train.run.checkpoints import Checkpoints
+    from samestep.runs.checkpoints import Checkpoints
+    from samestep.runtime.deferred import Deferred
+    from samestep.trainer.job.steps import Steps
 
     def announce():
         (folder / "near").touch()

@@ -13,7 +13,7 @@ import sys
 
 import pytest
 
-from samestep import remote
+from samestep.storage import remote
 
 BUCKET = "bucket"
 _SERVERS = {

@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.cluster import mesh
-from samestep.train.engine import spread, tuning
-from samestep.train.partition.placement import Placement
-from samestep.train.partition.rewrite import Input
+from samestep.partition.placement import Placement
+from samestep.partition.rewrite import Input
+from samestep.runtime import spread, tuning
 
 
 def compiled(function, arrays, *, devices=3, static=False, free_axes=1, **placement):

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from samestep import remote
 from samestep.errors import InputError
+from samestep.storage import remote
 
 
 def test_urls():

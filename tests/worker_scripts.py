@@ -17,7 +17,7 @@ import tensorflow as tf
 import samestep
 from samestep.cluster import workers
 from samestep.recipes.options import TrainingOptions
-from samestep.train.engine import copies
+from samestep.runtime import copies
 
 DATA = jobs.rows(34)  # The last batch has 2 rows.
 JOB = {

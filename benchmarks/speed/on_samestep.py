@@ -13,7 +13,7 @@ from samestep.formats.images import open_images
 from samestep.recipes.gan import recipe as gan  # noqa: F401 (importing is not timed)
 from samestep.recipes.image import recipe as image  # noqa: F401 (importing is not timed)
 from samestep.recipes.translate import recipe as translate  # noqa: F401 (importing is not timed)
-from samestep.train.engine.steps import Steps
+from samestep.trainer.job.steps import Steps
 
 
 def trainer_for(workload, **options):
@@ -44,7 +44,7 @@ def train(trial, *, connected=True, virtual=False, without=None):
     if virtual:
         options["virtual_devices"] = trial.devices * len(trial.addresses)
     if without:
-        importlib.import_module(f"samestep.train.replica.{without}").patches = lambda **_: []
+        importlib.import_module(f"samestep.kernels.{without}").patches = lambda **_: []
 
     # A callback on each batch would make the trainer run one step at a time.
     run = Steps.run

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from samestep.exporting.keras_model import export
     from samestep.script.enabling import enable
     from samestep.text.tokenizer import Tokenizer
-    from samestep.train.trainer import Trainer
-    from samestep.train.verify import verify
+    from samestep.trainer.trainer import Trainer
+    from samestep.trainer.verify import verify
 
 __all__ = [
     "InputError",
@@ -31,10 +31,10 @@ __all__ = [
 # Loaded on first use, so that `import samestep` does not import TensorFlow.
 _HOMES = {
     "Tokenizer": "samestep.text.tokenizer",
-    "Trainer": "samestep.train.trainer",
+    "Trainer": "samestep.trainer.trainer",
     "enable": "samestep.script.enabling",
     "export": "samestep.exporting.keras_model",
-    "verify": "samestep.train.verify",
+    "verify": "samestep.trainer.verify",
 }
 
 settings.apply()

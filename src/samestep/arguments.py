@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from samestep import remote, working_copy
 from samestep.errors import InputError
-from samestep.files import local_path, url_scheme
+from samestep.storage import remote, working_copy
+from samestep.storage.files import local_path, url_scheme
 
 
 def path(text: str) -> Path:

@@ -3,8 +3,8 @@
 import pytest
 from commands import as_json, samestep
 
-from samestep import remote, working_copy
-from samestep.remote import RemotePath
+from samestep.storage import remote, working_copy
+from samestep.storage.remote import RemotePath
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 import samestep
 from samestep.cli.main import build_app
-from samestep.files import local_path
 from samestep.recipes import text_inputs
+from samestep.storage.files import local_path
 
 URL = "nosuch://bucket/run.keras"
 REFUSAL = f"{URL} is a URL, but a local path is needed"

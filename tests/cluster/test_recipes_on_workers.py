@@ -9,7 +9,7 @@ import pytest
 import worker_scripts
 from PIL import Image
 
-from samestep.train.run.checkpoints import Checkpoints
+from samestep.runs.checkpoints import Checkpoints
 
 RECIPES = {
     "image": ["pictures", {"model": "cnn", "width": 2}],

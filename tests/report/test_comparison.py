@@ -12,7 +12,7 @@ import pytest
 from commands import as_json, samestep
 
 from samestep import InputError, SamestepWarning
-from samestep.train.run import checkpoints
+from samestep.runs import checkpoints
 
 LOSSES = [2.0, 1.5, 1.2, 1.0]
 

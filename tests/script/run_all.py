@@ -23,7 +23,7 @@ OUT.mkdir(parents=True)
 
 
 def note_rows(rewrite):
-    from samestep.train.graph.building import Builder
+    from samestep.graph.building import Builder
 
     def noted(function):
         nodes, function.nodes = function.nodes, []
@@ -40,7 +40,7 @@ def note_rows(rewrite):
     rewrite.prune = lambda function: (prune(function), noted(function))
 
 
-if rewrite := sys.modules.get("samestep.train.partition.rewrite"):
+if rewrite := sys.modules.get("samestep.partition.rewrite"):
     note_rows(rewrite)
 for path in sorted(Path(__file__).with_name("scripts").glob("*.py")):
     if (name := path.stem) not in (sys.argv[2:] or [name]):

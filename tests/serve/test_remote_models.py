@@ -6,11 +6,11 @@ import object_stores
 import pytest
 import tensorflow as tf
 
-from samestep import remote
 from samestep.errors import InputError
 from samestep.serve import versions
 from samestep.serve.config import ModelConfig, Settings
 from samestep.serve.metrics import Metrics
+from samestep.storage import remote
 
 
 def test_serving_from_an_object_store(serving, put_version, remote_url, tmp_path, eventually):

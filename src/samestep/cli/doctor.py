@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from samestep import files
 from samestep.cli import console
+from samestep.storage import files
 
 _REPORT = Path("samestep-doctor.json")
 

@@ -7,7 +7,6 @@ import warnings
 
 import typer
 
-from samestep import working_copy
 from samestep.cli import (
     check,
     compare,
@@ -22,6 +21,7 @@ from samestep.cli import (
     train,
 )
 from samestep.errors import InputError, SamestepError, SamestepWarning
+from samestep.storage import working_copy
 
 
 def build_app() -> typer.Typer:

@@ -1,4 +1,4 @@
-"""Every private TensorFlow name that `cluster` uses. tests/train/test_internals.py pins them."""
+"""Every private TensorFlow name that `cluster` uses. tests/trainer/test_internals.py pins them."""
 
 from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
 from tensorflow.python.eager import context

@@ -16,8 +16,8 @@ import tensorflow as tf
 from samestep.cluster import devices as local
 from samestep.doctor.job import build_model, split_a_single_gpu
 from samestep.exporting.keras_model import export
-from samestep.train.trainer import Trainer
-from samestep.train.verify import verify
+from samestep.trainer.trainer import Trainer
+from samestep.trainer.verify import verify
 
 _ROWS_ON_A_DEVICE, _TIMED_STEPS = 64, 30
 _LOAD = """

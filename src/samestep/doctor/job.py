@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from samestep.train.verify import verify
+from samestep.trainer.verify import verify
 
 _MEGABYTES = 512
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import InputError
-from samestep.remote import Folder
 from samestep.serve.codec import Arrays
+from samestep.storage.remote import Folder
 
 _REQUEST_FILE = "assets.extra/request.json"
 _LONGEST_INLINE_BODY = 200

@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from samestep import remote
 from samestep.errors import InputError
 from samestep.exporting import names
 from samestep.exporting.deployment import Export
@@ -17,6 +16,7 @@ from samestep.exporting.endpoint import Endpoint
 from samestep.exporting.publish import publish
 from samestep.serve.codec import Arrays
 from samestep.serve.servable import describe
+from samestep.storage import remote
 
 _HALF = (tf.float16, tf.bfloat16)
 _MADE_UP_ROWS = 3

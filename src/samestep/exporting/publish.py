@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from samestep import files
 from samestep.errors import InputError, SamestepError, SamestepWarning
 from samestep.exporting import deployment, names, saving, uploading
 from samestep.exporting.deployment import Export
 from samestep.exporting.endpoint import Endpoint
-from samestep.remote import Folder
 from samestep.serve import codec, replies, warmup
 from samestep.serve.codec import DEFAULT_SIGNATURE, Arrays
 from samestep.serve.config import Settings
 from samestep.serve.servable import Servable, describe
 from samestep.serve.status import RequestError
 from samestep.serve.storage import is_one_version, version_folders
+from samestep.storage import files
+from samestep.storage.remote import Folder
 
 # How far a graph may be from eager execution, as a fraction of an output's largest value. Fused
 # kernels round differently, and float16 and bfloat16 have only 11 and 8 bits of precision.

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from samestep.remote import RemotePath
 from samestep.serve.storage import GRAPH_FILE, version_folders
+from samestep.storage.remote import RemotePath
 
 _CLAIM_FILE = ".claimed"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from samestep.errors import InputError
-from samestep.files import writing
+from samestep.storage.files import writing
 
 MAX_BYTES = 16 << 30
 _IMAGES = re.compile(r"(.*)images([-._]idx)[34](.*ubyte.*)", re.IGNORECASE)

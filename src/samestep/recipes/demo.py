@@ -20,8 +20,8 @@ from samestep.errors import SamestepError
 from samestep.recipes.image import recipe as image
 from samestep.recipes.job import say
 from samestep.recipes.options import TrainingOptions
-from samestep.train.job import building
-from samestep.train.verify import drift, verify
+from samestep.trainer.job import building
+from samestep.trainer.verify import drift, verify
 
 DEVICES = 4
 BATCH = 64

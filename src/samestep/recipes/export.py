@@ -11,7 +11,7 @@ from samestep.exporting.deployment import Export
 from samestep.exporting.endpoint import Endpoint
 from samestep.exporting.publish import publish
 from samestep.recipes.run import Run
-from samestep.remote import Folder
+from samestep.storage.remote import Folder
 
 MAX_ROWS = 1024
 """In one request. Without a limit, a small request of many short rows could use up the memory."""

@@ -9,14 +9,14 @@ from typing import Any
 
 import keras
 
-from samestep import working_copy
 from samestep.cluster import mesh, topology, workers
 from samestep.errors import SamestepWarning
 from samestep.recipes.divergence import Divergence
 from samestep.recipes.options import TrainingOptions
 from samestep.report import curves, page, runs
-from samestep.train.run.description import read_description
-from samestep.train.trainer import Trainer
+from samestep.runs.description import read_description
+from samestep.storage import working_copy
+from samestep.trainer.trainer import Trainer
 
 _NAMED_IN_A_WARNING = 20
 

@@ -14,8 +14,8 @@ from keras import layers
 
 from samestep.compat import models
 from samestep.errors import InputError, SamestepError
-from samestep.files import local_path, url_scheme
 from samestep.recipes.run import NEEDS_HUB, load_model
+from samestep.storage.files import local_path, url_scheme
 
 _LAST_LAYERS_RATE = 1e-3
 _HUBS = ("hf", "kaggle", "modelscope")

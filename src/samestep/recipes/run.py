@@ -9,11 +9,12 @@ from typing import Any
 
 import keras
 
-from samestep import recipes, working_copy
+from samestep import recipes
 from samestep.compat import keras_files
 from samestep.errors import InputError
-from samestep.train.run.description import read_description
-from samestep.train.trainer import Trainer
+from samestep.runs.description import read_description
+from samestep.storage import working_copy
+from samestep.trainer.trainer import Trainer
 
 NEEDS_HUB = "Run: pip install 'samestep[hub]'"
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import InputError
-from samestep.files import local_path, url_scheme
 from samestep.formats import encodings, tables
 from samestep.recipes.run import Run
+from samestep.storage.files import local_path, url_scheme
 
 _SUFFIXES = (".txt", ".csv", ".tsv", ".zip")
 

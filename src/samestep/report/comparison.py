@@ -14,8 +14,8 @@ import numpy as np
 from samestep.errors import SamestepWarning
 from samestep.report import runs
 from samestep.report.runs import Record
-from samestep.train.run import checkpoints
-from samestep.train.run.description import read_description
+from samestep.runs import checkpoints
+from samestep.runs.description import read_description
 
 NOTICEABLE = 1e-3
 """A relative difference in the loss that is too large to be one step's rounding."""

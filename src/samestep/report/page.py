@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from samestep import files
+from samestep.storage import files
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from samestep.train.engine import spread
-from samestep.train.partition.rewrite import Input
+from samestep.partition.rewrite import Input
+from samestep.runtime import spread
 
 
 def roles_of(concrete: Any, count: int) -> list[str]:

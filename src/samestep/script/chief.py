@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from samestep.compat import scripts
 from samestep.compat.patching import Override, Patch
-from samestep.train.run.callback_memory import DISPLAYS
+from samestep.runs.callback_memory import DISPLAYS
 
 
 def patches() -> list[Patch]:

@@ -14,13 +14,14 @@ from samestep.cluster import devices as local_devices
 from samestep.cluster import topology
 from samestep.compat import patching, scripts
 from samestep.errors import InputError
-from samestep.files import local_path
+from samestep.kernels import batch_norm, fused_optimizers
+from samestep.passes import recomputing
+from samestep.runtime import copies
 from samestep.script import chief, fitting, one_device, seeds, strategies
 from samestep.script.functions import Functions
 from samestep.script.session import Session
-from samestep.train.engine import copies
-from samestep.train.job.options import whole
-from samestep.train.replica import batch_norm, fused_optimizers, recomputing
+from samestep.storage.files import local_path
+from samestep.validation import whole
 
 _enabled_with: tuple[Any, ...] | None = None
 

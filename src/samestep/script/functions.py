@@ -14,12 +14,12 @@ import tensorflow as tf
 
 from samestep.compat import scripts
 from samestep.errors import InputError, SamestepError
+from samestep.partition.facts import CannotSplit
+from samestep.partition.rewrite import COSTLY
+from samestep.runtime import copies, shards, spread, tuning
+from samestep.runtime.spread import Program, Spread
 from samestep.script import batches
 from samestep.script.session import Session
-from samestep.train.engine import copies, shards, spread, tuning
-from samestep.train.engine.spread import Program, Spread
-from samestep.train.partition.facts import CannotSplit
-from samestep.train.partition.rewrite import COSTLY
 
 _ATTRIBUTE = "samestep_function"
 _SPLIT_ROWS = (

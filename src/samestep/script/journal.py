@@ -11,13 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.cluster import topology
-from samestep.train.job import identity
-from samestep.train.partition.placement import Placement
-from samestep.train.run import environment, sharing
-from samestep.train.run.checkpoints import Checkpoints, Snapshot
-from samestep.train.run.description import read_description
-from samestep.train.run.figures import unused_name
-from samestep.train.run.run_folder import RunFolder
+from samestep.partition.placement import Placement
+from samestep.runs import environment, identity, sharing
+from samestep.runs.checkpoints import Checkpoints, Snapshot
+from samestep.runs.description import read_description
+from samestep.runs.names import unused_name
+from samestep.runs.run_folder import RunFolder
 
 _SECONDS_BETWEEN_WRITES = 1
 

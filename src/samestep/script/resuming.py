@@ -19,11 +19,11 @@ from samestep import callers
 from samestep.compat import models, runtime, scripts
 from samestep.compat.patching import Patch
 from samestep.errors import InputError
+from samestep.runs import callback_memory
+from samestep.runtime import copies, deferred, shards
+from samestep.runtime.deferred import Deferred
 from samestep.script.functions import Function, checksum
 from samestep.script.session import Session
-from samestep.train.engine import copies, deferred, shards
-from samestep.train.engine.deferred import Deferred
-from samestep.train.run import callback_memory
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600  # One is also written at the end of each epoch.
 _STEPS_BETWEEN_LOOKS = 20  # At the clock, about which workers have to agree.

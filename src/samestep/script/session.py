@@ -9,9 +9,9 @@ from typing import Any
 
 from samestep import callers
 from samestep.cluster import topology
+from samestep.partition import placement
+from samestep.partition.placement import Placement
 from samestep.script.journal import Journal
-from samestep.train.partition import placement
-from samestep.train.partition.placement import Placement
 
 
 class Session:

@@ -9,10 +9,10 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from samestep import remote
 from samestep.errors import InputError
 from samestep.formats.encodings import decode
 from samestep.serve import protos, storage
+from samestep.storage import remote
 
 _MAX_FILE_BYTES = 1 << 22
 _METRICS_PATH = "/monitoring/prometheus/metrics"

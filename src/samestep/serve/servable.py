@@ -20,11 +20,11 @@ from google.protobuf import json_format
 
 from samestep.compat import saved_model as internals
 from samestep.compat import text_ops
-from samestep.remote import Folder, RemotePath
 from samestep.serve import storage, warmup
 from samestep.serve.codec import DEFAULT_SIGNATURE, Arrays, quote
 from samestep.serve.config import Settings
 from samestep.serve.status import Code, RequestError
+from samestep.storage.remote import Folder, RemotePath
 
 _BULKY_BYTES = 1 << 20
 _STRINGS_SEEN = 1024

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import TypeVar
 
-from samestep.remote import Folder, RemotePath
+from samestep.storage.remote import Folder, RemotePath
 
 F = TypeVar("F", bound=Folder)
 

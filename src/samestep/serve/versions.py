@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samestep.errors import InputError, SamestepError
-from samestep.remote import Folder
 from samestep.serve import storage
 from samestep.serve.config import ModelConfig, Settings
 from samestep.serve.metrics import Metrics
 from samestep.serve.servable import Servable, describe
 from samestep.serve.status import Code, RequestError
+from samestep.storage.remote import Folder
 
 log = logging.getLogger(__name__)
 

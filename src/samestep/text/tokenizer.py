@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.errors import InputError
-from samestep.files import local_path
+from samestep.storage.files import local_path
 from samestep.text import ragged, splitting
 
 FORMAT_VERSION = 2

@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from samestep import files
 from samestep.errors import SamestepWarning
 from samestep.formats import pictures
 from samestep.formats.images import Images
 from samestep.recipes.gan import quality
 from samestep.recipes.gan.models import Sampler
 from samestep.report.page import Picture, Section
+from samestep.storage import files
 
 COLLAPSED = 0.25  # As a fraction of the real pictures' variety.
 _SETTLING_STEPS = 200  # Until then, a generator's pictures are all grey, which is normal.

@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from samestep.data import splits
 from samestep.errors import InputError
-from samestep.files import local_path
 from samestep.formats import idx, pictures
 from samestep.formats.images import Images, open_picture
 from samestep.recipes import classifier, picture_inputs
@@ -27,6 +26,7 @@ from samestep.recipes.pretrained import Pretrained, refuse_options
 from samestep.recipes.run import Run, load_model
 from samestep.report.classification import Scores
 from samestep.report.page import Picture, Section
+from samestep.storage.files import local_path
 
 # Keras's decay is decoupled: with momentum 0.9, 0.01 acts like an L2 gradient of 0.001 * w.
 _WEIGHT_DECAY = {"sgd": 0.01, "adam": 0.0, "adamw": 0.05}

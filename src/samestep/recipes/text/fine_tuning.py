@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from samestep import files
 from samestep.errors import InputError
 from samestep.recipes import pretrained
 from samestep.recipes.pretrained import Pretrained
 from samestep.recipes.run import Run, load_model
+from samestep.storage import files
 
 _FOLDER = "preprocessor"
 _MAX_LENGTH = 256

@@ -13,7 +13,7 @@ from samestep.errors import SamestepWarning
 from samestep.recipes.run import Run
 from samestep.recipes.translate.model import beam_search, teacher_forced
 from samestep.recipes.translate.vocabulary import END, UNKNOWN, Vocabulary
-from samestep.train.engine import tuning
+from samestep.runtime import tuning
 
 BEAM_WIDTH = 5
 _BEAMS_AT_ONCE = 320

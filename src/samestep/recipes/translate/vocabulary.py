@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from samestep import files
 from samestep.errors import InputError
+from samestep.storage import files
 from samestep.text.tokenizer import FORMAT_VERSION, Tokenizer
 
 FILE = "vocabulary.json"

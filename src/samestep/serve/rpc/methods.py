@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from samestep.errors import InputError
-from samestep.remote import RemoteError
 from samestep.serve import config, examples, protos
 from samestep.serve.backend import Backend, Call
 from samestep.serve.codec import DEFAULT_SIGNATURE, Arrays, quote
 from samestep.serve.rpc import tensors
 from samestep.serve.servable import Servable, Signature
 from samestep.serve.status import Code, RequestError
+from samestep.storage.remote import RemoteError
 
 _TASK_METHODS = {"tensorflow/serving/classify": "classify", "tensorflow/serving/regress": "regress"}
 _STATES = {"START": 10, "LOADING": 20, "AVAILABLE": 30, "UNLOADING": 40, "END": 50}

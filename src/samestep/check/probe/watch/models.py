@@ -218,7 +218,7 @@ def _on_trainer(module: Any) -> None:
     Its steps are the same on one device. So the probe follows the one-device function that it has
     traced, with Keras's own optimizers and batch norm, in place of the engine's rewritten graph.
     """
-    replica = sys.modules["samestep.train.replica.tracing"]
+    replica = sys.modules["samestep.trainer.step.tracing"]
 
     def on_one_device(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs | {"devices": 1, "micro_batches": 1, "virtual_devices": None})
@@ -234,4 +234,4 @@ def _on_trainer(module: Any) -> None:
         hooks.wrap(module.Trainer, name, around)
 
 
-hooks.after_import("samestep.train.trainer", _on_trainer)
+hooks.after_import("samestep.trainer.trainer", _on_trainer)

@@ -1,0 +1,1 @@
+"""Quicker kernels for Keras's optimizers and batch norm."""

@@ -1,0 +1,207 @@
+"""The engine's front: a function traced for one device, called on all of them."""
+
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from samestep.cluster.workers import Workers
+from samestep.compat import runtime
+from samestep.graph import reading
+from samestep.graph.nodes import Function, Node
+from samestep.graph.pruning import prune
+from samestep.graph.writing import Executable
+from samestep.partition import inner_batches, sharding
+from samestep.partition.facts import CannotSplit
+from samestep.partition.placement import Placement
+from samestep.partition.rewrite import Input, Rewritten, rewrite
+from samestep.passes import batch_norm_kernels, embeddings, recomputing, stateless
+from samestep.runtime import copies, shards, tuning
+from samestep.runtime.tuning import Tuning
+
+# XLA needs the size of each result in advance. It would fail, or compile again for every batch.
+_SIZED_BY_THEIR_DATA = {"Bincount", "DenseBincount", "Unique", "UniqueV2", "Where"}
+
+
+class Spread:
+    """Gives what the function gives on one device, and changes its variables as it would.
+
+    `seed` stands in for the seeds that `tf.random` operations in it lack.
+    """
+
+    def __init__(self, concrete: Any, placement: Placement, choices: Tuning, seed: int = 0) -> None:
+        self.placement, self.tuning = placement, choices
+        self._concrete = concrete  # Also keeps alive the functions that its graph names.
+        self._seed = seed
+        self._programs: dict[Any, Program] = {}
+        self._refusals: dict[Any, CannotSplit] = {}
+        graph = reading.read(concrete)
+        self._unused: Function | None = graph  # Compiling changes a graph, so each needs its own.
+        self._shapes = [value.shape for value in graph.inputs]
+        self.operations = {node.op for node in graph.walk()}
+        self.written = _written_inputs(graph)
+        # How far each `tf.random` operation has come in its stream of numbers.
+        self.counters = [
+            tf.Variable(0, False, dtype=tf.int64) for _ in range(stateless.count(graph))
+        ]
+        # A convolution on one row needs a graph of its own, which is for one batch size.
+        convolves = any("Conv" in op for op in self.operations) and not placement.mesh.on_gpus
+        self._least_rows = 2 if convolves else 1
+
+    def program(
+        self, inputs: tuple[Input, ...], rows: int, *, on_one_device: bool = False
+    ) -> "Program":
+        """For a batch of `rows`, with the arguments and captured tensors passed as `inputs` say."""
+        placement = self.placement.for_rows(1 if on_one_device else rows)
+        fixed = rows < self._least_rows * placement.count or any(
+            given.batch_axis is not None and shape and shape[given.batch_axis]
+            for shape, given in zip(self._shapes, inputs, strict=True)
+        )
+        key = inputs, placement, rows if fixed else None
+        if key in self._refusals:
+            raise self._refusals[key].with_traceback(None)
+        if key not in self._programs:
+            try:
+                self._programs[key] = self._compile(*key)
+            except CannotSplit as error:
+                self._refusals[key] = error
+                raise
+        return self._programs[key]
+
+    def _compile(
+        self, inputs: tuple[Input, ...], placement: Placement, rows: int | None
+    ) -> "Program":
+        with tuning.no_garbage_collection():
+            graph, self._unused = self._unused or reading.read(self._concrete), None
+            stateless.rewrite(graph, self._seed)
+            recomputing.rewrite(graph)
+            prune(graph)
+            size = sum(1 for _ in graph.walk())
+            if placement.count > 1:
+                batch_norm_kernels.rewrite(graph, placement)
+                pairs = zip(graph.inputs, inputs, strict=False)
+                shapes = {value: how.variable.shape for value, how in pairs if how.variable}
+                embeddings.rewrite(graph, shapes, self.tuning.sparse_bytes)
+                inner_batches.rewrite(graph, placement.count)
+            inputs += (Input(variable=tf.TensorSpec([], tf.int64)),) * len(self.counters)
+            given = list(zip(graph.inputs, inputs, strict=True))
+            state = {value: how.variable for value, how in given if how.may_be_sharded}
+            sharded = sharding.choose(graph, state, placement.mesh) if state else set()
+            rewritten = rewrite(
+                graph,
+                inputs,
+                placement,
+                rows=rows,
+                sharded=sharded,
+                bucket_bytes=self.tuning.bucket_bytes,
+                xla=functools.partial(_compiled_by_xla, self.tuning, placement.mesh.on_gpus),
+            )
+            config = tuning.graph_settings(optimize=size <= self.tuning.grappler_up_to)
+            return Program(
+                Executable(rewritten.function, config),
+                rewritten,
+                placement,
+                inputs,
+                [i for i in _written_inputs(graph) if inputs[i].variable],
+                {i for i, value in enumerate(graph.inputs) if value in sharded},
+                [counter.handle for counter in self.counters],
+                self.placement.mesh.workers,
+            )
+
+
+@dataclass
+class Program:
+    executable: Executable
+    rewritten: Rewritten
+    placement: Placement
+    inputs: tuple[Input, ...]
+    written: list[int]  # The inputs that are variables which it changes.
+    sharded: set[int]  # The inputs that are variables of which each replica has a piece.
+    counters: list[tf.Tensor]
+    workers: Workers  # All that call it. For a batch of few rows, each runs it by itself.
+
+    def __post_init__(self) -> None:
+        self._others = self.placement.mesh.devices[1:]
+        self._current = frozenset(self._others)
+        self._bounds = functools.lru_cache(maxsize=256)(self._bounds_tensor)
+        if self._others:
+            copies.watch_for_changes()
+
+    def __call__(self, given: Sequence[Any], rows: int) -> list[tf.Tensor]:
+        """An input that comes in slices is a list of tensors."""
+        given, mesh = [*given, *self.counters], self.placement.mesh
+        if mesh.on_gpus and mesh.workers.count < self.workers.count and not self.placement.virtual:
+            with copies.following_the_chief(self.workers, [given[i] for i in self.written]):
+                return self._run(given, rows)
+        return self._run(given, rows)
+
+    def _run(self, given: Sequence[Any], rows: int) -> list[tf.Tensor]:
+        flat, needed = [self._bounds(rows)], self._current
+        for i, (tensor, how) in enumerate(zip(given, self.inputs, strict=True)):
+            if i in self.sharded:
+                flat += shards.handles(tensor, self.placement.mesh)
+                continue
+            if how.may_be_sharded:
+                shards.join(tensor)
+            if how.variable is not None and needed:
+                flat += copies.of(tensor).handles(tensor, self._others, needed)
+            else:
+                flat += tensor if how.in_slices else [tensor]
+        current: frozenset[str] = frozenset()
+        try:
+            with self.placement.mesh.workers.meeting():
+                outputs = self.executable(flat)
+            current = self._current
+            return outputs
+        finally:
+            for i in self.written:
+                copies.of(given[i]).current &= current
+
+    def _bounds_tensor(self, rows: int) -> tf.Tensor:
+        with tf.device(self.placement.mesh.host):
+            return tf.constant(self.placement.bounds(rows), tf.int32)
+
+
+def describe(tensor: tf.Tensor) -> Input:
+    """For an input that is not part of the batch."""
+    return Input(variable=runtime.variable_spec(tensor), may_be_sharded=shards.is_allowed(tensor))
+
+
+def _written_inputs(graph: Function) -> list[int]:
+    written = graph.written()
+    return [i for i, value in enumerate(graph.inputs) if value in written]
+
+
+def _compiled_by_xla(choices: Tuning, on_gpus: bool, node: Node) -> bool:
+    if choices.xla == "never" or not (node.xla or choices.xla == "always"):
+        return False
+    if node.op in _SIZED_BY_THEIR_DATA:
+        return False
+    return on_gpus or "Conv" not in node.op  # On a CPU, oneDNN's convolutions beat XLA's.
+
+
+def out_of_memory(
+    error: tf.errors.OpError, placement: Placement, rows: int, *, script: bool = False
+) -> str:
+    """What to tell the user: the sizes, and the option that halves a device's share."""
+    bounds, parts = placement.bounds(rows), placement.parts
+    own = max(b - a for a, b in itertools.pairwise(bounds))
+    found = re.search(r"shape ?(\[[\d,]*\]) and type (\w+)", error.message)
+    tensor = f", when it needed a {found[2]} tensor of shape {found[1]}" if found else ""
+    option = f"--virtual-devices {min(2 * placement.count, rows)}"
+    if not (script or placement.virtual):
+        option = f"--micro-batches {min(2 * parts, rows)}"
+    way_out = (
+        f"Use {option} (in Python, {option[2:].replace('-', '_').replace(' ', '=')}), which halves "
+        "that and keeps the global batch."
+        if own > 1
+        else "Use a smaller model or input, or mixed precision."
+    )
+    if placement.mesh.size > 1:
+        way_out += " If the optimizer's state is large, --shard-optimizer divides it too."
+    share = f"It runs {own} of the batch's {rows} rows at a time."
+    return f"A device ran out of memory{tensor}. {share} {way_out}"

@@ -1,0 +1,1 @@
+"""Writing safely, to disks and to object stores."""

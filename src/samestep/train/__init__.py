@@ -1,1 +1,0 @@
-"""The step, the loop, state and checkpoints."""

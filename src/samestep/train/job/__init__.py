@@ -1,1 +1,0 @@
-"""What the user asked for: options, models and losses."""

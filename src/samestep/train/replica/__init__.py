@@ -1,1 +1,0 @@
-"""The mathematics of a step: losses, batch norm, randomness and the update."""

@@ -1,1 +1,0 @@
-"""The training loop, callbacks, checkpoints and the run folder."""

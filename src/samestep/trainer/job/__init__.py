@@ -1,0 +1,1 @@
+"""What the user asked the Trainer for: options, models and losses, and their state."""

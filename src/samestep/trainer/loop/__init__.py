@@ -1,0 +1,1 @@
+"""The Trainer's loop, with its callbacks, progress and evaluation."""

@@ -1,0 +1,1 @@
+"""The mathematics of the Trainer's step: losses, randomness and the update."""
