@@ -171,6 +171,16 @@ def test_each_host_numbers_its_own_workers():
     ]
 
 
+def test_each_launch_has_one_fresh_seed_for_all_workers_and_restarts():
+    def seeds(plan):
+        starts = plan.environments({"PATH": ""}), plan.environments({"PATH": ""})
+        return {int(e["SAMESTEP_LAUNCH_SEED"]) for start in starts for e in start.values()}
+
+    (first,), (second,) = seeds(Plan(2)), seeds(Plan(2))
+    assert 0 <= first < 2**31
+    assert first != second
+
+
 def test_a_restart_waits_for_the_old_chief_to_go(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as chief:
         naps = []

@@ -4,9 +4,10 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samestep.cluster import nvidia
 from samestep.errors import InputError
@@ -24,6 +25,8 @@ class Plan:
     hosts: tuple[tuple[str, int], ...] = ()
     """The name and first port of each host. With none, all workers are on this one."""
     rank: int = 0
+    seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
+    """For a script that sets none. All of this host's workers get it, also after a restart."""
 
     @classmethod
     def from_options(cls, workers: int, hosts: str | None, rank: int | None) -> "Plan":
@@ -62,6 +65,7 @@ class Plan:
                 "PYTHONUNBUFFERED": "1",
                 **base,
                 **share,
+                "SAMESTEP_LAUNCH_SEED": str(self.seed),
                 "TF_CONFIG": json.dumps(
                     {"cluster": cluster, "task": {"type": "worker", "index": index}}
                 ),
