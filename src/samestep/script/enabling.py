@@ -18,7 +18,7 @@ from samestep.kernels import batch_norm, fused_optimizers
 from samestep.passes import recomputing
 from samestep.runtime import copies
 from samestep.script import chief, fitting, one_device, seeds, strategies
-from samestep.script.functions import Functions
+from samestep.script.calls import Functions
 from samestep.script.session import Session
 from samestep.storage.files import local_path
 from samestep.validation import whole

@@ -9,7 +9,8 @@ import tensorflow as tf
 from samestep.compat import scripts
 from samestep.compat.patching import Patch
 from samestep.script import look_ahead, resuming
-from samestep.script.functions import Function, Functions
+from samestep.script.calls import Functions
+from samestep.script.functions import Function
 from samestep.script.session import Session
 
 

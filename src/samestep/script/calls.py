@@ -1,0 +1,74 @@
+"""Calling a script's `tf.function`s, and those that Keras makes for it, through the engine."""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from samestep.compat import scripts
+from samestep.script.functions import Function
+from samestep.script.session import Session
+
+_ATTRIBUTE = "samestep_function"
+
+
+@dataclasses.dataclass
+class Calls:
+    """The functions that were called for one batch of Keras's `fit`, `evaluate` or `predict`."""
+
+    kind: str  # "train", "test" or "predict".
+    made: list[tuple[Function, list[tf.Tensor], Any]] = dataclasses.field(default_factory=list)
+
+
+class Functions:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._local = threading.local()
+        self._all: weakref.WeakSet[Function] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def of_keras(self, kind: str) -> Iterator[Calls]:
+        before, self._local.calls = getattr(self._local, "calls", None), Calls(kind)
+        try:
+            yield self._local.calls
+        finally:
+            self._local.calls = before
+
+    def set_seed(self, stock: Any, *args: Any) -> None:
+        """Setting the global seed makes every `tf.random` operation start its stream again."""
+        stock(*args)
+        for counter in (one for function in self._all for one in function.engine.counters):
+            counter.assign(0)
+
+    def call(
+        self, stock: Any, concrete: Any, arguments: list[tf.Tensor], captured: list[tf.Tensor]
+    ) -> Any:
+        # Other threads are an input pipeline's, or run the py_function of a step that is under way.
+        if not tf.executing_eagerly() or threading.current_thread() is not threading.main_thread():
+            return stock(concrete, arguments, captured)
+        calls: Calls | None = getattr(self._local, "calls", None)
+        if not hasattr(concrete, _ATTRIBUTE):
+            setattr(
+                concrete,
+                _ATTRIBUTE,
+                Function.of(self._session, concrete, arguments, calls.kind if calls else None),
+            )
+        function: Function | None = getattr(concrete, _ATTRIBUTE)
+        if function is None or scripts.is_taped([*arguments, *captured], concrete.variables):
+            return stock(concrete, arguments, captured)
+        self._all.add(function)
+        outputs = function(arguments, captured)
+        result = (
+            stock(concrete, arguments, captured)
+            if outputs is None
+            else scripts.pack_outputs(concrete, outputs)
+        )
+        if calls is not None:
+            calls.made.append((function, arguments, result))
+        elif function.trains and self._session.journal is not None:
+            self._session.journal.step(result)
+        return result
