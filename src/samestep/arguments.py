@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from samestep.errors import InputError
+from samestep.formats import workbooks
 from samestep.storage import remote, working_copy
 from samestep.storage.files import local_path, url_scheme
 
@@ -23,6 +24,12 @@ def existing_path(text: str) -> Path:
     """The `parser` of an argument that takes a local file or folder to read."""
     if not os.path.exists(found := path(text)):
         raise typer.BadParameter(f"Path {text!r} does not exist.")
+    return found
+
+
+def data_path(text: str) -> Path:
+    """The `parser` of an argument that takes data: a file, a folder, or WORKBOOK#SHEET."""
+    existing_path(str(workbooks.split_sheet(found := path(text))[0]))
     return found
 
 
@@ -44,7 +51,7 @@ def existing_run_folder(text: str) -> Path:
 
 
 # Some versions of Typer show a parser's name in --help, as the kind of value.
-for _parser in (existing_path, folder, run_folder, existing_run_folder):
+for _parser in (existing_path, data_path, folder, run_folder, existing_run_folder):
     _parser.__name__ = "path"
 
 
@@ -76,7 +83,7 @@ Encoding = Annotated[
         metavar="NAME",
         callback=_known_encoding,
         help="The encoding of text files, and of the file names in a zip, such as cp1251.",
-        show_default="detected among UTF-8, UTF-16, GB18030 and cp1252",
+        show_default="detected",
     ),
 ]
 ShardOptimizer = Annotated[

@@ -33,7 +33,7 @@ def theirs(empty):
     """An environment with TensorFlow, but without samestep and the packages that only it needs."""
     (packages,) = empty.glob("lib/python*/site-packages")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(name in entry.name for name in ("samestep", "typer", "charset_norm")):
+        if not any(name in entry.name for name in ("samestep", "typer", "chardet")):
             (packages / entry.name).symlink_to(entry)
     (packages / "only_here.py").write_text("")
     return empty

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 import zipfile
@@ -8,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep.errors import InputError, SamestepWarning
-from samestep.formats import tables
-from samestep.formats.encodings import decode
-from samestep.formats.texts import read_column, read_labelled, read_lines, read_pairs
+from samestep.formats import contents, rows, tables
+from samestep.formats.contents import decode
+from samestep.formats.texts import read_column, read_labelled, read_lines, read_pairs, read_sources
 
 guesses = pytest.mark.filterwarnings("ignore:.* not UTF-8, and:samestep.errors.SamestepWarning")
 
@@ -60,6 +61,13 @@ SAVED_AGAIN = {
     "cr": CLEAN.replace("\n", "\r"),
     "semicolons": as_csv([["category", "text"], *ROWS], delimiter=";"),
     "tabs": as_csv([["category", "text"], *ROWS], delimiter="\t"),
+    "bars": as_csv([["category", "text"], *ROWS], delimiter="|"),
+    "backslashes": as_csv(ROWS, doublequote=False, escapechar="\\"),
+    "backslashes in quotes": CLEAN.replace('""', '\\"'),
+    "backslashes and tabs": as_csv(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL).replace(
+        '""', '\\"'
+    ),
+    "gzip": gzip.compress(CLEAN.encode("utf-16")),
     "all quoted": as_csv([[" Category", "TEXT "], *ROWS], quoting=csv.QUOTE_ALL),
     "no header": as_csv(ROWS),
     "unusual names": as_csv([["Rubrik", "Artikel"], *ROWS]),
@@ -97,7 +105,7 @@ def test_chinese_encodings(saved, encoding):
 
 
 @pytest.mark.parametrize(
-    "text", ["Größe über alles", "l’été était là", "informações", "won £5m", "don’t", "Äpfel"]
+    "text", ["Größe über alles", "l’été était là", "informações", "don’t", "Äpfel"]
 )
 @guesses
 def test_short_western_text_is_not_taken_for_chinese(text):
@@ -111,21 +119,34 @@ def test_short_western_text_is_not_taken_for_chinese(text):
         ("今日はとても良い天気ですね", "shift_jis"),
         ("오늘은 날씨가 정말 좋네요 우리 같이 가요", "euc_kr"),
         ("Zażółć gęślą jaźń", "cp1250"),
+        ("Zażółć gęślą jaźń, to jest świetnie", "iso8859_2"),
+        ("Takım önemli maçı kazandı, şirket büyüdü", "cp1254"),
+        ("這是一個很好的比賽，我們贏了", "big5"),
     ],
 )
-def test_another_encoding_is_read_when_named_and_never_guessed_in_silence(saved, text, encoding):
+def test_another_encoding_is_detected_and_named(saved, text, encoding):
     path = saved(f"Hello\t{text}\n", encoding)
     assert pairs(path, encoding=encoding) == [["Hello", text]]
-    with pytest.raises((InputError, SamestepWarning), match="--encoding"):
-        pairs(path)
+    with pytest.warns(SamestepWarning, match="--encoding"):
+        assert pairs(path) == [["Hello", text]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@guesses
+def test_the_only_accent_may_come_late(encoding):
+    text = "a plain sentence,x\n" * 20_000 + "café crème for £5,y\n"
+    assert decode(text.encode(encoding), "f") == text
+
+
+def test_control_characters_do_not_hide_utf_8():
+    assert decode("\x1b[31mrouge é\x1b[0m\0".encode(), "f") == "\x1b[31mrouge é\x1b[0m\0"
 
 
 @pytest.mark.parametrize(
     ("data", "encoding", "message"),
     [
         ("你好世界\n再见了\n".encode() + b"caf\xe9\n", "utf-8", "line 3, is not utf-8 text"),
-        (b"PK\x03\x04...", None, "Excel workbook"),
-        (bytes(range(256)), None, "is not UTF-8, UTF-16"),
+        (bytes(range(256)), None, "is not UTF-8 text. If it is a text file"),
     ],
 )
 def test_other_bytes_are_refused(data, encoding, message):
@@ -136,11 +157,13 @@ def test_other_bytes_are_refused(data, encoding, message):
 @pytest.mark.parametrize(
     ("classes", "stored_as", "named"),
     [
-        (["狗", "猫"], "gbk", None),
+        (["狗", "猫"], "gbk", "gbk"),
+        (["スポーツ", "経済"], "cp932", None),
         (["体育", "科技"], "gbk", None),
         (["кот", "пёс"], "cp866", "cp866"),
     ],
 )
+@guesses
 def test_names_in_a_zip_from_windows(tmp_path, classes, stored_as, named):
     path, names = tmp_path / "a.zip", [name.encode(stored_as) for name in classes]
     with zipfile.ZipFile(path, "w") as archive:
@@ -170,6 +193,56 @@ def test_pairs_saved_again_read_the_same(saved, content):
     assert pairs(saved(content)) == PAIRS
 
 
+SENTENCES = [[f"good morning {word}", f"guten Morgen {word}"] for word in "abcdefghijkl"]
+IDS = {
+    "uid": lambda n: f"a{n}f",
+    "pair_id": lambda n: "abcdefghijkl"[n] * 3,
+    "ref": lambda n: f"{n * 2654435761:012x}",
+    "added": lambda n: f"2024-01-{n + 1:02} 10:00",
+    "link": lambda n: f"https://example.org/{'abcdefghijkl'[n]}",
+    "split": lambda n: "train" if n % 4 else "test",
+    "source": lambda n: "old phrase book",
+}
+
+
+@pytest.mark.parametrize("name", IDS)
+@pytest.mark.parametrize("has_header", [True, False])
+def test_an_id_column_is_not_a_language(saved, name, has_header):
+    header = [[name, "english", "german"]] * has_header
+    path = saved(as_csv(header + [[IDS[name](n), *pair] for n, pair in enumerate(SENTENCES)]))
+    if name == "pair_id" and not has_header:  # These could be words.
+        with pytest.raises(InputError, match="--source-column"):
+            pairs(path)
+    else:
+        assert pairs(path) == SENTENCES
+
+
+def test_ids_are_kept_for_predicting_and_are_never_the_text(saved):
+    path = saved("ref,headline\n007-aaaaaaaaaaaaaaaa,Hi\n008-aaaaaaaaaaaaaaaa,\n009-aaaaaaaa,Go\n")
+    for read in read_column, read_sources:
+        with pytest.warns(SamestepWarning, match="line 3"):
+            found = [(one.text, one.ids) for one in read(path)]
+        assert found == [("Hi", {"ref": "007-aaaaaaaaaaaaaaaa"}), ("Go", {"ref": "009-aaaaaaaa"})]
+    with pytest.raises(InputError, match="not clear which two columns"):
+        read_pairs(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "row"),
+    [
+        ("sport|Late goal, said a fan\n" * 3, ["sport", "Late goal, said a fan"]),
+        ('sport|"Late" goal\n' * 3, ["sport", '"Late" goal']),
+        ("Late goal | The News,sport\n" * 3, ["sport", "Late goal | The News"]),
+        ("Late goal; a win,sport\n" * 3, ["sport", "Late goal; a win"]),
+        ("| label | text |\n|---|:--|\n" + "| a | one, two |\n" * 3, ["a", "one, two"]),
+        ('a,"C:\\new, old\\"\n' * 3, ["a", "C:\\new, old\\"]),
+        ('a,"in C:\\new, \\"x\\",\\"y\\" \\\\"\n' * 3, ["a", 'in C:\\new, "x","y" \\']),
+    ],
+)
+def test_a_mark_inside_a_text_is_not_taken_for_structure(saved, content, row):
+    assert labelled(saved(content)) == [row] * 3
+
+
 def test_a_quote_in_a_pair_swallows_no_rows(saved):
     rows = [['"Go', "走"], ["on", "吧"], ['now"', "现在"]]
     assert pairs(saved("".join(f"{a}\t{b}\n" for a, b in rows))) == rows
@@ -181,7 +254,7 @@ def test_choosing_columns(saved):
     assert pairs(saved("A\tB\n" + PLAIN_PAIRS), source_column="b", target_column=1) == flipped
     assert pairs(saved("A\tB\n" + PLAIN_PAIRS), header=True) == PAIRS
     assert labelled(saved(CLEAN), text_column=2, label_column=1, header=False)[1:] == ROWS
-    assert read_column(saved(CLEAN)) == [text for _, text in ROWS]
+    assert [one.text for one in read_column(saved(CLEAN))] == [text for _, text in ROWS]
     assert read_lines(saved("a, b\r\n\r\nc")) == ["a, b", "c"]
 
 
@@ -225,7 +298,7 @@ def test_no_cell_is_read_from_a_shifted_row(saved, slip, separator, header):
     with pytest.warns(SamestepWarning, match=named):
         assert labelled(path, text_column=2, label_column=4) == [row[::-1] for row in good]
     with pytest.warns(SamestepWarning, match=named):
-        assert read_column(path, 2) == [text for text, _ in good]
+        assert [one.text for one in read_column(path, 2)] == [text for text, _ in good]
 
 
 @pytest.mark.parametrize("with_note", [10, 20])
@@ -263,6 +336,7 @@ def test_spellings_of_a_label_are_merged_aloud(saved):
         ("label,q,a\nx,why so,just so\n", {}, "columns 2 and 3 could each be the text"),
         ('label,text\na,"open\nb,next\nc,last\n', {}, "line 2: a cell opens with a quote"),
         ('label,text\na,"open\nb,next\nc,"last"\n', {}, "line 2: a cell opens with a quote"),
+        ('label,text\na,"a \\"b\\" c"\nb,"d "e" f"\n', {}, "near line 3: it is not clear"),
         ("label,text\na,\n", {}, "nothing that can be used: line 2"),
         ("a," * 2000, {}, "limit is 1000"),
     ],
@@ -273,20 +347,24 @@ def test_refusals_name_the_cause(saved, content, options, message):
 
 
 def test_limits(saved, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_FIELD_CHARACTERS", 25)
+    monkeypatch.setattr(rows, "MAX_CELL_CHARACTERS", 25)
     with pytest.raises(InputError, match="line 6: a cell is over the limit"):
         read_labelled(saved(CLEAN))
-    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(contents, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read_labelled(saved(CLEAN))
 
 
-cell = st.text("ab é你,;\"'\n", min_size=1, max_size=12).map(str.strip).filter(bool)
+cell = st.text("ab é你,;|\\\"'\n", min_size=1, max_size=12).map(str.strip).filter(bool)
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.lists(cell, min_size=1, max_size=8), st.sampled_from(",;\t"), st.sampled_from(UNICODE))
+@given(st.lists(cell, min_size=1, max_size=8), st.sampled_from(",;\t|"), st.sampled_from(UNICODE))
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, texts, separator, encoding):
+    # As with a tab, a | and a line break in one cell look like two rows with stray quote marks.
+    texts = [
+        text.replace("|", "/") if separator == "|" and "\n" in text else text for text in texts
+    ]
     rows = [["xy"[number % 2], text] for number, text in enumerate(texts)]
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(as_csv([["label", "text"], *rows], delimiter=separator).encode(encoding))

@@ -1,4 +1,6 @@
 import csv
+import gzip
+import io
 import json
 
 import keras
@@ -84,6 +86,23 @@ def test_predict_reads_files_folders_tables_and_standard_input(run, tmp_path):
     assert piped.split()[:2] == ["'=钱股", "'=money"]
 
 
+def test_predict_writes_csv_with_the_ids_and_no_formula(run, tmp_path):
+    ids, texts = ["007", "-5", "=1+1"], ['雨雪, "风"\n晴', "=钱股", "球赛"]
+    lines = (json.dumps({"review_id": a, "text": b}) for a, b in zip(ids, texts, strict=True))
+    (path := tmp_path / "new.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    printed = samestep("predict", run, path, "--format", "csv").stdout
+    header, *found = csv.reader(io.StringIO(printed))
+    assert header == ["review_id", "input", "label", "probability"]
+    assert [row[:3] for row in found] == [
+        ["007", texts[0], "weather"],
+        ["-5", "'=钱股", "'=money"],
+        ["'=1+1", "球赛", "体育"],
+    ]
+    said = as_json("predict", run, path)
+    assert [row["review_id"] for row in said] == ids
+    assert [row["probability"] for row in said] == [float(row[3]) for row in found]
+
+
 def test_copies_stay_on_one_side_of_the_split(tmp_path):
     found = [(label, f"Item {text}") for label, text in rows(30)]
     copied = table(
@@ -107,7 +126,9 @@ def test_class_folders_train_and_rows_in_both_splits_are_counted(tmp_path):
 def test_another_job_leaves_the_tokenizer_as_it_was(run, tmp_path):
     before = (run / "tokenizer.json").read_bytes()
     with pytest.raises(InputError, match="training data has changed"):
-        samestep("train", "text", table(tmp_path / "d.csv", [("a", "x"), ("b", "y")]), "--out", run)
+        samestep(
+            "train", "text", table(tmp_path / "d.csv", [("a", "x"), ("b", "y")] * 2), "--out", run
+        )
     assert (run / "tokenizer.json").read_bytes() == before
 
 
@@ -142,9 +163,14 @@ def test_bad_input_is_explained(run, tmp_path):
     with pytest.raises(InputError, match="has only the class 'a'"):
         train([("a", "one"), ("a", "two")])
     with pytest.raises(InputError, match="have no words"):
-        train([("a", "?"), ("b", "!")])
+        train([("a", "?"), ("b", "!")] * 2)
     with pytest.raises(InputError, match=r"300 classes in 300 rows.*--label-column"):
         train([(f"n{i}", "words") for i in range(300)])
+    with pytest.raises(InputError, match="5 classes in 5 rows"):
+        train([(letter, "words") for letter in "abcde"])
+    for name in "my data.xlsx", "新闻.parquet", "new.csv.gz", "a.pdf", tmp_path / "new", __file__:
+        with pytest.raises(InputError, match=r"Cannot read|no such file|does not say what kind"):
+            samestep("predict", run, name)
     with pytest.raises(InputError, match=r"Cannot read nwes\.csv"):
         samestep("predict", run, "nwes.csv")
     with pytest.raises(InputError, match="Give texts in quotes"):

@@ -8,8 +8,6 @@ import re
 import tokenize
 from pathlib import Path
 
-import charset_normalizer
-
 from samestep.check.evidence import Place
 from samestep.errors import InputError
 
@@ -32,24 +30,20 @@ def units(path: Path) -> dict[str, str]:
 
 
 def read_text(path: Path) -> str:
+    """Decoded as Python decodes source files. Notebooks are UTF-8, which is its default."""
     try:
-        data = path.read_bytes()
+        with tokenize.open(path) as file:
+            text = file.read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    text = _decode(data)
-    if text is None or "\0" in text:
-        raise InputError(f"{path} is not text. Give a Python script or an .ipynb notebook.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes) -> str | None:
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return data.decode("utf-32" if data[:4] == b"\xff\xfe\0\0" else "utf-16", "replace")
-    try:
-        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
     except (SyntaxError, UnicodeDecodeError):
-        guess = charset_normalizer.from_bytes(data).best()
-        return None if guess is None else str(guess)
+        text = None
+    if text is None or "\0" in text:
+        raise InputError(
+            f"{path} is not text that Python can read. Give a script or an .ipynb notebook that "
+            "is saved as UTF-8."
+        )
+    return text
 
 
 def _cells(path: Path) -> dict[int, str]:

@@ -1,10 +1,13 @@
 """What commands share: common arguments, importing TensorFlow quietly, and printing results."""
 
+import csv
 import enum
 import importlib
+import io
 import json
 import math
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -15,11 +18,20 @@ from typing import Annotated, Any
 import typer
 
 from samestep.arguments import existing_run_folder
+from samestep.recipes.prediction import Prediction
+
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
 class Format(enum.StrEnum):
     text = "text"
     json = "json"
+
+
+class RowFormat(enum.StrEnum):
+    text = "text"
+    json = "json"
+    csv = "csv"
 
 
 FormatOption = Annotated[
@@ -59,11 +71,37 @@ def print_figures(figures: Mapping[str, Any], output: Format) -> None:
         print_table([[name, value] for name, value in figures.items()])
 
 
-def print_rows(rows: Sequence[Mapping[str, Any]], output: Format) -> None:
-    if output is Format.json:
+def print_predictions(predictions: Sequence[Prediction], output: RowFormat) -> None:
+    if output is RowFormat.text:
+        print_table([list(values.values()) for values, _ in predictions])
+        return
+    # An id column may have the name of one of the results.
+    rows = [
+        {f"input_{name}" if name in values else name: cell for name, cell in ids.items()}
+        | dict(values)
+        for values, ids in predictions
+    ]
+    if output is RowFormat.json:
         print_json(rows)
     else:
-        print_table([list(row.values()) for row in rows])
+        _print_csv(rows)
+
+
+def _print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
+    """In UTF-8, whatever the locale."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return json.dumps(_finite(value)) if isinstance(value, list) else value
+        return _never_a_formula(printable(value) if sys.stdout.isatty() else value)
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(cell, names))
+    writer.writerows([cell(row.get(name)) for name in names] for row in rows)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.getvalue().encode(errors="replace"))
 
 
 def print_json(value: Any) -> None:
@@ -83,11 +121,17 @@ def printable(text: str) -> str:
 
 
 def _text(value: Any) -> str:
-    """A table's cell. Text that a spreadsheet would run as a formula is quoted."""
     if isinstance(value, float):
         return f"{value:.4f}"
-    text = printable(str(value))
-    return f"'{text}" if isinstance(value, str) and text.startswith(tuple("=+-@")) else text
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    return _never_a_formula(printable(value)) if isinstance(value, str) else printable(str(value))
+
+
+def _never_a_formula(text: str) -> str:
+    """With a leading ' if a spreadsheet would run the text."""
+    is_formula = text.lstrip().startswith(tuple("=+-@")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
 
 
 def _finite(value: Any) -> Any:

@@ -19,7 +19,7 @@ def evaluate(
     data: Annotated[
         Path,
         typer.Argument(
-            parser=arguments.existing_path,
+            parser=arguments.data_path,
             help="The file or folder to evaluate on, in any form that training takes.",
         ),
     ],

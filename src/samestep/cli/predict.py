@@ -23,7 +23,13 @@ def predict(
         ),
     ] = None,
     devices: arguments.Devices = None,
-    output: console.FormatOption = console.Format.text,
+    output: Annotated[
+        console.RowFormat,
+        typer.Option(
+            "--format",
+            help="Print the results as text, or as JSON or CSV, which keep a table's id columns.",
+        ),
+    ] = console.RowFormat.text,
     encoding: arguments.Encoding = None,
     **options: Any,
 ) -> None:
@@ -31,4 +37,6 @@ def predict(
     opened = console.load("samestep.recipes.run").Run.open(run)
     given = signatures.given_options(opened.recipe, "predict", options)
     recipe = recipes.module(opened.recipe, "recipe")
-    console.print_rows(recipe.predict(opened, inputs or [], devices, encoding, **given), output)
+    console.print_predictions(
+        recipe.predict(opened, inputs or [], devices, encoding, **given), output
+    )

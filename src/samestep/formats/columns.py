@@ -1,12 +1,13 @@
 """Find a table's header, and the columns that a job needs."""
 
 import collections
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samestep.errors import InputError
-from samestep.formats.tables import Row, Table
+from samestep.formats.rows import Row, Table
 
 Column = str | int
 """A column's name in any letter case, or its number from 1."""
@@ -20,14 +21,19 @@ LABEL_NAMES = frozenset(
 )
 SOURCE_NAMES = frozenset({"source", "src", "input", "原文"})
 TARGET_NAMES = frozenset({"target", "tgt", "trg", "output", "translation", "译文"})
-ID_NAMES = frozenset({"id", "index", "#", "unnamed: 0", "序号", "编号"})
-_LANGUAGE_NAMES = frozenset(
+ID_NAMES = frozenset(
+    {"id", "uid", "uuid", "guid", "idx", "index", "#", "unnamed: 0", "__index_level_0__"}
+    | {"序号", "编号"}
+)
+LANGUAGE_NAMES = frozenset(
     {"english", "chinese", "mandarin", "french", "german", "spanish", "italian", "portuguese"}
     | {"russian", "japanese", "korean", "arabic", "dutch", "hindi", "英文", "中文", "英语", "汉语"}
     | {"en", "zh", "cn", "fr", "de", "es", "it", "pt", "ru", "ja", "ko", "ar", "nl"}
     | {"eng", "cmn", "zho", "fra", "deu", "spa", "ita", "por", "rus", "jpn", "kor"}
 )
 _USUAL_NAMES = TEXT_NAMES | LABEL_NAMES | SOURCE_NAMES | TARGET_NAMES | ID_NAMES
+_ID_NAME = re.compile(r"(?i:\w*[ _.-]id|id[_.-]\w+)|\w*[a-z]I[dD]")  # user_id, id_str, userId
+_CODE = re.compile(r"(?=.*\d)[!-~]+(?<![.!?])|\d[\d:./ TZ+-]+|https?://\S+")
 _SEARCHED_ROWS = 20
 _SAMPLED_ROWS = 5000
 _MANY_ROWS = 10
@@ -50,6 +56,33 @@ class Columns:
         """The indices of the columns that have one of these lower-case names."""
         cells = self.header.cells if self.header else []
         return [index for index, cell in enumerate(cells) if normalize_name(cell) in names]
+
+    def name(self, index: int) -> str:
+        return self.header.cells[index].strip() if self.header else ""
+
+    def place(self, row: Row) -> str:
+        return f"{self.table.unit} {row.line}"
+
+    def named_ids(self) -> list[int]:
+        """The columns with a name such as `id`, `uuid` or `review_id`."""
+        return [
+            index
+            for index in range(self.width)
+            if normalize_name(name := self.name(index)) in ID_NAMES or _ID_NAME.fullmatch(name)
+        ]
+
+    def ids(self) -> list[int]:
+        """The columns that identify a row: by their name, or else the first if it has codes."""
+        if named := self.named_ids():
+            return named
+        first = next((index for index in range(self.width) if self.values(index)), 0)
+        values = self.values(first)
+        return [first] if len(set(values)) == len(self.rows) and _are_codes(values) else []
+
+    def of_words(self) -> list[int]:
+        """The columns that hold language, and not ids, numbers, dates or addresses."""
+        ids = self.named_ids()
+        return [i for i in range(self.width) if i not in ids and not _are_codes(self.values(i))]
 
     def values(self, index: int) -> list[str]:
         """The cells of a column that hold something."""
@@ -79,6 +112,8 @@ class Columns:
 def find_header(table: Table, wanted: Sequence[Column | None], header: bool | None) -> Columns:
     """Separate a table's header from its data. With `header=None`, detect whether it has one."""
     above, rows, width = table.titles, table.rows, table.width
+    if table.names is not None:
+        return Columns(table, [], Row(0, table.names), rows, [], width)
     if header is not False and above and _is_narrower_header(above[-1], rows):
         above, rows, width = above[:-1], [above[-1], *rows], len(above[-1].cells)
     padded = [row.padded(max(width, rows[0].width)) for row in rows[:_SAMPLED_ROWS]]
@@ -89,8 +124,8 @@ def find_header(table: Table, wanted: Sequence[Column | None], header: bool | No
     top = rows[at or 0]
     if top.width > width and _has_gap(top):
         raise InputError(
-            f"{table.path}, line {top.line}: the header has an empty name and more cells than the "
-            "rows below it, so its names may be above the wrong columns. Remove the extra "
+            f"{table.path}, {table.unit} {top.line}: the header has an empty name and more cells "
+            "than the rows below it, so its names may be above the wrong columns. Remove the extra "
             "separator."
         )
     names = [normalize_name(cell) for cell in top.cells[: top.width]]
@@ -165,6 +200,17 @@ def is_number(cell: str) -> bool:
     return any(character.isdigit() for character in cell)
 
 
+def _is_code(cell: str) -> bool:
+    """Whether this is a number, a date, a web address, or an id such as `a17f`."""
+    return is_number(cell) or bool(_CODE.fullmatch(cell))
+
+
+def _are_codes(values: list[str]) -> bool:
+    """Whether nearly all are. A few hexadecimal ids have no digit, by chance."""
+    sample = values[:_SAMPLED_ROWS]
+    return sum(map(_is_code, sample)) >= 0.8 * len(sample)
+
+
 def _number(column: Column) -> int | None:
     return int(column) if isinstance(column, int) or column.strip().isdecimal() else None
 
@@ -179,7 +225,7 @@ def _header_position(rows: list[Row], wanted: Sequence[Column | None]) -> int | 
             return position
     # "English<tab>英文" is a fine pair of a word list, so only the first row may name languages.
     for position, names in enumerate(top):
-        usual = names & (_USUAL_NAMES if position else _USUAL_NAMES | _LANGUAGE_NAMES)
+        usual = names & (_USUAL_NAMES if position else _USUAL_NAMES | LANGUAGE_NAMES)
         if len(usual) >= 2 and not _names_recur_as_values(rows, position):
             return position
     if top[0] & _USUAL_NAMES and not _names_recur_as_values(rows, 0):
@@ -193,13 +239,13 @@ def _names_recur_as_values(rows: list[Row], position: int) -> bool:
     named = [
         (index, cell)
         for index, cell in enumerate(rows[position].cells)
-        if normalize_name(cell) in _USUAL_NAMES | _LANGUAGE_NAMES
+        if normalize_name(cell) in _USUAL_NAMES | LANGUAGE_NAMES
     ]
     return all(any(row.cells[index] == cell for row in below) for index, cell in named)
 
 
 def _looks_like_names(rows: list[Row]) -> bool:
-    """Whether the first row is short words over numbers, or over values that all repeat."""
+    """Whether the first row is short words over numbers or ids, or over values that all repeat."""
     first = [cell.strip() for cell in rows[0].cells]
     if len(rows) < 2 or any(len(cell) > 40 or is_number(cell) for cell in first):
         return False
@@ -211,6 +257,7 @@ def _looks_like_names(rows: list[Row]) -> bool:
         if not name or not below or normalize_name(name) in below:
             continue
         singles = sum(count == 1 for count in below.values())
-        if all(map(is_number, below)) or singles <= below.total() // 50:
+        is_over_codes = all(map(_is_code, below)) and not _is_code(name)
+        if is_over_codes or all(map(is_number, below)) or singles <= below.total() // 50:
             return True
     return False

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from samestep.errors import InputError
-from samestep.formats import encodings
+from samestep.formats import contents
 
 _UTF8_NAME_FLAG = 0x800
 
@@ -45,18 +45,21 @@ def list_files(path: Path, stack: contextlib.ExitStack, encoding: str | None = N
     in `encoding`, or in the one that is detected from all of them together.
     """
     entries = list(_in_folder(path) if path.is_dir() else _in_zip(path, stack))
-    names = [name for name, _, _ in entries if isinstance(name, bytes)]
-    if all(map(encodings.is_utf8, names)):
+    stored = [name for name, _, _ in entries if isinstance(name, bytes)]
+    if all(isinstance(_if_utf8(name), str) for name in stored):
         encoding = "utf-8"
-    elif not encoding or "/".encode(encoding) != b"/":  # UTF-16 may be in files, but not in names.
-        parts = {part for name in names for part in name.split(b"/") if not part.isascii()}
-        encoding = encodings.detect(b"\n".join(sorted(parts))) or "cp437"
+    elif encoding and "/".encode(encoding) != b"/":  # UTF-16 may be in files, but not in names.
+        encoding = None
+    # Only the parts that need decoding, since a few of them would be lost among the others.
+    parts = sorted({part for name in stored for part in name.split(b"/") if not part.isascii()})
+    text = contents.decode(b"/".join(parts), f"A file's name in {path}", encoding)
+    decoded = dict(zip(parts, text.split("/"), strict=False))
+
+    def as_text(name: bytes) -> str:
+        return "/".join(decoded.get(part) or part.decode() for part in name.split(b"/"))
+
     files = (
-        File(
-            _parts(name if isinstance(name, str) else name.decode(encoding, "replace")),
-            size,
-            opener,
-        )
+        File(_parts(name if isinstance(name, str) else as_text(name)), size, opener)
         for name, size, opener in entries
     )
     return sorted((f for f in files if not any(map(_is_hidden, f.parts))), key=lambda f: f.parts)
@@ -99,8 +102,7 @@ def _in_folder(root: Path) -> Iterator[_Entry]:
         for file in (os.path.join(folder, name) for name in names):
             if os.path.isfile(file):
                 stored = os.fsencode(os.path.relpath(file, root))
-                name = stored.decode() if encodings.is_utf8(stored) else stored
-                yield name, os.path.getsize(file), functools.partial(io.FileIO, file)
+                yield _if_utf8(stored), os.path.getsize(file), functools.partial(io.FileIO, file)
 
 
 def _in_zip(path: Path, stack: contextlib.ExitStack) -> Iterator[_Entry]:
@@ -118,6 +120,13 @@ def _in_zip(path: Path, stack: contextlib.ExitStack) -> Iterator[_Entry]:
                 member.file_size,
                 functools.partial(archive.open, member),
             )
+
+
+def _if_utf8(name: bytes) -> bytes | str:
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name
 
 
 def _parts(name: str) -> tuple[str, ...]:

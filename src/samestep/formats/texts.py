@@ -5,14 +5,16 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from samestep.errors import InputError, SamestepWarning
-from samestep.formats import columns, text_folders
+from samestep.formats import columns, contents, text_folders
 from samestep.formats.columns import Column, Columns
-from samestep.formats.tables import Skipped, read_table, read_text
+from samestep.formats.rows import Row, Skipped
+from samestep.formats.tables import read_table
 
 _NAMED_IN_A_WARNING = 10
 
@@ -34,6 +36,16 @@ class Pairs:
     skipped: list[Skipped]
 
 
+class Input(NamedTuple):
+    """A text to predict for."""
+
+    text: str
+    ids: Mapping[str, str] = {}
+    """The cells that identify its row in a table, by their columns' names."""
+    file: str | None = None
+    """Its file's name, if it is a whole file."""
+
+
 def read_labelled(
     path: str | os.PathLike[str],
     *,
@@ -52,7 +64,7 @@ def read_labelled(
     else:
         table = columns.find_header(read_table(path, encoding), [text_column, label_column], header)
         text, label = _text_and_label(table, text_column, label_column)
-        found, skipped = _cells(table, {"text": text, "label": label})
+        found, skipped = _placed_cells(table, {"text": text, "label": label})
     _warn_of_skipped(path, len(found), skipped)
     places, texts, labels = map(list, zip(*found, strict=True))
     return LabelledTexts(texts, _merge_spellings(labels, path), places, skipped)
@@ -70,7 +82,7 @@ def read_pairs(
     path = Path(path)
     table = columns.find_header(read_table(path, encoding), [source_column, target_column], header)
     source, target = _source_and_target(table, source_column, target_column)
-    found, skipped = _cells(table, {"source": source, "target": target})
+    found, skipped = _placed_cells(table, {"source": source, "target": target})
     _warn_of_skipped(path, len(found), skipped)
     places, sources, targets = map(list, zip(*found, strict=True))
     return Pairs(sources, targets, places, skipped)
@@ -78,25 +90,66 @@ def read_pairs(
 
 def read_lines(path: str | os.PathLike[str], encoding: str | None = None) -> list[str]:
     """The lines of a plain text file that are not empty."""
-    return [
-        text for line in re.split(r"[\r\n]", read_text(path, encoding)) if (text := line.strip())
-    ]
+    return split_lines(contents.read_text(path, encoding))
+
+
+def split_lines(text: str) -> list[str]:
+    return [stripped for line in re.split(r"[\r\n]", text) if (stripped := line.strip())]
 
 
 def read_column(
     path: str | os.PathLike[str],
     column: Column | None = None,
     *,
+    trained_on: Column | None = None,
     header: bool | None = None,
     encoding: str | None = None,
-    option: str = "--text-column",
-) -> list[str]:
-    """The texts of a table that need not have labels, for predicting."""
-    table = columns.find_header(read_table(path, encoding), [column], header)
-    index = _text_column(table, None) if column is None else table.find(column, option)
-    found, skipped = _cells(table, {"text": index})
-    _warn_of_skipped(Path(path), len(found), skipped)
-    return [text for _, text in found]
+) -> list[Input]:
+    """The texts of a table that need not have labels. `trained_on` is the column of training."""
+    table, column = _open_to_predict(path, column, trained_on, header, encoding)
+    index = _text_column(table, None) if column is None else table.find(column, "--text-column")
+    return _inputs(table, index)
+
+
+def read_sources(
+    path: str | os.PathLike[str],
+    column: Column | None = None,
+    *,
+    trained_on: Column | None = None,
+    target_column: Column | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+) -> list[Input]:
+    """The sentences of a table that need not have their translations."""
+    table, column = _open_to_predict(path, column, trained_on, header, encoding)
+    if column is not None:
+        return _inputs(table, table.find(column, "--source-column"))
+    if len(words := table.of_words()) == 1:
+        return _inputs(table, words[0])
+    return _inputs(table, _source_and_target(table, None, target_column)[0])
+
+
+def _open_to_predict(
+    path: str | os.PathLike[str],
+    column: Column | None,
+    trained_on: Column | None,
+    header: bool | None,
+    encoding: str | None,
+) -> tuple[Columns, Column | None]:
+    table = read_table(path, encoding)
+    if column is None:
+        column = 1 if table.width == 1 else trained_on
+    return columns.find_header(table, [column], header), column
+
+
+def _inputs(table: Columns, text: int) -> list[Input]:
+    rows, skipped = _complete_rows(table, {"text": text})
+    _warn_of_skipped(table.table.path, len(rows), skipped)
+    ids = {table.name(index) or "id": index for index in table.ids() if index != text}
+    return [
+        Input(_clean(row.cells[text]), {name: row.cells[at].strip() for name, at in ids.items()})
+        for row in rows
+    ]
 
 
 def _text_and_label(
@@ -119,10 +172,10 @@ def _text_column(table: Columns, label: int | None) -> int:
     named = [index for index in table.named(columns.TEXT_NAMES) if index != label]
     if len(named) == 1:
         return named[0]
-    taken = [label, *table.named(columns.LABEL_NAMES | columns.ID_NAMES)]
+    taken = [label, *table.named(columns.LABEL_NAMES)]
     sizes = {
         index: sum(len(value.encode()) for value in table.values(index))
-        for index in named or _not_numeric(table)
+        for index in named or table.of_words()
         if index not in taken
     }
     longest = [index for index, size in sizes.items() if 2 * size > max(sizes.values())]
@@ -134,8 +187,9 @@ def _label_column(table: Columns, text: int) -> int:
     """The column that is named like a label, or else the only one whose values repeat."""
     candidates = [index for index in table.named(columns.LABEL_NAMES) if index != text]
     if not candidates:
-        taken = [text, *table.named(columns.ID_NAMES)]
-        candidates = [index for index in range(table.width) if index not in taken]
+        others = [index for index in range(table.width) if index != text and table.values(index)]
+        ids = [index for index in table.named_ids() if not _repeats(table.values(index))]
+        candidates = [index for index in others if index not in ids]
         if len(candidates) > 1:
             values = {index: table.values(index) for index in candidates}
             candidates = [i for i in candidates if _repeats(values[i]) and len(set(values[i])) > 1]
@@ -146,11 +200,14 @@ def _source_and_target(
     table: Columns, source_column: Column | None, target_column: Column | None
 ) -> tuple[int, int]:
     _need_two_columns(table, "a sentence and its translation")
+    candidates = _sentence_columns(table)
 
     def chosen(column: Column | None, option: str, names: frozenset[str]) -> int | None:
-        return (
-            next(iter(table.named(names)), None) if column is None else table.find(column, option)
-        )
+        if column is not None:
+            return table.find(column, option)
+        # Beside two languages, a column called "source" says where each pair is from.
+        named = (i for i in table.named(names) if i in candidates or len(candidates) < 2)
+        return next(named, None)
 
     source = chosen(source_column, "--source-column", columns.SOURCE_NAMES)
     target = chosen(target_column, "--target-column", columns.TARGET_NAMES)
@@ -158,21 +215,31 @@ def _source_and_target(
         if source_column is not None and target_column is not None:
             raise InputError(f"--source-column and --target-column are both column {source + 1}.")
         source, target = (None, target) if source_column is None else (source, None)
-    taken = [source, target, *table.named(columns.ID_NAMES)]
-    free = (index for index in _not_numeric(table) if index not in taken)
-    source = next(free, None) if source is None else source
-    target = next(free, None) if target is None else target
-    if source is None or target is None:
+    free = [index for index in candidates if index not in (source, target)]
+    needed = [source, target].count(None)
+    # Single words before sentences may be ids without digits, or a word list with examples.
+    is_unclear = any(_are_single_words(table.values(index)) for index in free[:needed]) and any(
+        not _are_single_words(table.values(index)) for index in free[needed:]
+    )
+    if len(free) < needed or is_unclear:
         raise InputError(
-            f"{table.table.path} does not have two columns of sentences. Choose them with "
-            f"--source-column and --target-column. {table.listing()}"
+            f"In {table.table.path}, it is not clear which two columns hold the sentences. Choose "
+            f"them with --source-column and --target-column. {table.listing()}"
         )
-    return source, target
+    source = free.pop(0) if source is None else source
+    return source, free.pop(0) if target is None else target
 
 
-def _not_numeric(table: Columns) -> list[int]:
-    """The columns that hold something other than numbers."""
-    return [i for i in range(table.width) if not all(map(columns.is_number, table.values(i)))]
+def _sentence_columns(table: Columns) -> list[int]:
+    """The columns that could be a language, without those of a few tags such as "train"."""
+    words = table.of_words()
+    kinds = {index: len(set(table.values(index))) for index in words}
+    varied = [index for index in words if 4 * kinds[index] > max(kinds.values())]
+    return varied if len(varied) >= 2 else words
+
+
+def _are_single_words(values: list[str]) -> bool:
+    return all(re.fullmatch(r"[\w+/=:-]+", value, re.ASCII) for value in values)
 
 
 def _repeats(values: list[str]) -> bool:
@@ -192,13 +259,21 @@ def _only_candidate(candidates: list[int], table: Columns, role: str, option: st
 def _need_two_columns(table: Columns, needed: str) -> None:
     if table.width < 2:
         raise InputError(
-            f"{table.table.path} has only one column. Each row needs {needed}, with a tab, comma "
-            "or semicolon between them."
+            f"{table.table.path} has only one column. Each row needs {needed}, with a tab, comma, "
+            "semicolon or | between them."
         )
 
 
-def _cells(table: Columns, wanted: dict[str, int]) -> tuple[list[tuple[str, ...]], list[Skipped]]:
+def _placed_cells(
+    table: Columns, wanted: dict[str, int]
+) -> tuple[list[tuple[str, ...]], list[Skipped]]:
     """The place and the wanted cells of each row that has them all, and the other rows."""
+    rows, skipped = _complete_rows(table, wanted)
+    cells = [(table.place(row), *(_clean(row.cells[i]) for i in wanted.values())) for row in rows]
+    return cells, skipped
+
+
+def _complete_rows(table: Columns, wanted: dict[str, int]) -> tuple[list[Row], list[Skipped]]:
     cure = "remove the stray tab" if table.table.separator == "\t" else "put the text in quotes"
     reasons = {
         row.line: f"more cells than the table has columns; {cure}"
@@ -211,12 +286,11 @@ def _cells(table: Columns, wanted: dict[str, int]) -> tuple[list[tuple[str, ...]
         reasons |= {row.line: "too few cells; taken for a title" for row in table.above}
     found = []
     for row in table.rows:
-        cells = {role: _clean(row.cells[index]) for role, index in wanted.items()}
-        if missing := [role for role, cell in cells.items() if not cell]:
+        if missing := [role for role, index in wanted.items() if not _clean(row.cells[index])]:
             reasons[row.line] = f"no {missing[0]}"
         else:
-            found.append((f"line {row.line}", *cells.values()))
-    return found, [Skipped(f"line {line}", reasons[line]) for line in sorted(reasons)]
+            found.append(row)
+    return found, [Skipped(f"{table.table.unit} {line}", reasons[line]) for line in sorted(reasons)]
 
 
 def _clean(cell: str) -> str:

@@ -13,7 +13,7 @@ from samestep.arguments import (
     ShardOptimizer,
     VirtualDevices,
     count,
-    existing_path,
+    data_path,
     run_folder,
 )
 
@@ -31,9 +31,7 @@ class TrainingOptions:
     A recipe describes its own defaults for --help in the `DEFAULTS` of its `options.py`.
     """
 
-    data: Annotated[
-        Path, typer.Argument(parser=existing_path, help="The file or folder to train on.")
-    ]
+    data: Annotated[Path, typer.Argument(parser=data_path, help="The file or folder to train on.")]
     out: Annotated[
         Path,
         typer.Option(
@@ -44,7 +42,7 @@ class TrainingOptions:
     ]
     validation: Annotated[
         Path | None,
-        typer.Option(parser=existing_path, help="Validation data, in the same form as DATA."),
+        typer.Option(parser=data_path, help="Validation data, in the same form as DATA."),
     ] = None
     devices: Devices = None
     batch_size: Annotated[

@@ -1,19 +1,24 @@
 """Read the inputs of `evaluate` and `predict` for the text classifier and the translator."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from samestep.errors import InputError
-from samestep.formats import encodings, tables
+from samestep.formats import contents, tables, texts
+from samestep.formats.texts import Input
 from samestep.recipes.run import Run
 from samestep.storage.files import local_path, url_scheme
 
-_SUFFIXES = (".txt", ".csv", ".tsv", ".zip")
-
-Named = tuple[str, str]  # What to show as the input, and its text.
+_OTHER_SUFFIXES = (
+    *(".txt", ".md", ".pdf", ".doc", ".docx", ".rtf", ".xml", ".dat", ".feather", ".arrow"),
+    *(".npy", ".npz", ".pkl", ".png", ".jpg", ".jpeg"),
+    *(".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".zst", ".7z", ".rar"),
+)
+_MOST_WORDS_IN_A_NAME = 5
 
 
 def columns_of(run: Run, **given: Any) -> dict[str, Any]:
@@ -23,45 +28,57 @@ def columns_of(run: Run, **given: Any) -> dict[str, Any]:
     return {name: trained.get(name) if value is None else value for name, value in given.items()}
 
 
-def has_one_column(path: Path, encoding: str | None) -> bool:
-    return tables.read_table(path, encoding).width == 1
-
-
 def gather(
-    inputs: Sequence[str], read: Callable[[Path], list[Named]], encoding: str | None = None
-) -> list[Named]:
+    inputs: Sequence[str], read: Callable[[Path], list[Input]], encoding: str | None = None
+) -> list[Input]:
     """Each input is a text, or the name of a file to `read`. With none, each line of stdin is."""
     if not inputs:
-        return [(line, line) for line in _piped_lines(encoding)]
+        return list(map(Input, _piped_lines(encoding)))
     found = []
     for given in inputs:
         if _is_path(given):
-            found += read(local_path(given))
+            found += read(_readable(given))
         elif given.strip():
-            found.append((given, given))
+            found.append(Input(given))
         else:
-            raise InputError(
-                "One of the inputs is empty. Give a text, or a .txt, .csv or .tsv file."
-            )
+            raise InputError("One of the inputs is empty. Give a text, a .txt file or a table.")
     return found
 
 
 def _is_path(given: str) -> bool:
-    """Whether an input names a file. One word like `nwes.csv` does, even if the file is missing."""
-    if given.lower().endswith(_SUFFIXES):
-        return os.path.exists(given) or (given.isascii() and " " not in given)
-    if url_scheme(given) not in (None, "http", "https") and " " not in given:
-        return True  # A web address may be a text to classify, but s3://bucket/texts is a folder.
-    return os.path.isdir(given) and bool(given.strip("./"))
+    """Whether an input names a file. One like `nwes.csv` does, even if the file is missing."""
+    if os.path.exists(given):
+        return bool(given.strip("./"))
+    if len(words := given.split()) > _MOST_WORDS_IN_A_NAME or not words:
+        return False
+    if tables.is_table(Path(given)) or given.lower().endswith(_OTHER_SUFFIXES):
+        return True
+    if len(words) > 1 or url_scheme(given) in ("http", "https"):  # A link may be a text.
+        return False
+    folder = os.path.dirname(given)
+    is_in_a_folder = os.path.isdir(folder) and bool(folder.strip("/"))
+    return is_in_a_folder or bool(url_scheme(given) or re.match(r"(~|/[^/]+)/[^/]", given))
+
+
+def _readable(given: str) -> Path:
+    """Any text would split into some table, so a file's name has to say what it holds."""
+    path = local_path(given)
+    if path.is_dir() or tables.is_table(path) or contents.suffix(path) in (".txt", ".zip"):
+        return path
+    if not path.exists():
+        raise InputError(
+            f"{given} looks like a file's name, but there is no such file. If it is a text, pipe "
+            "it to standard input."
+        )
+    raise InputError(
+        f"{given} is a file, but its name does not say what kind. Give a .txt file, or a table as "
+        ".csv, .tsv, .jsonl, .parquet or .xlsx. To give one text on each line, pipe it to "
+        "standard input."
+    )
 
 
 def _piped_lines(encoding: str | None) -> list[str]:
-    data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read(tables.MAX_FILE_BYTES + 1)
-    if len(data) > tables.MAX_FILE_BYTES:
-        raise InputError(
-            f"Standard input is over {tables.MAX_FILE_BYTES >> 20} MiB. Send it in parts."
-        )
-    text = encodings.decode(data, "Standard input", encoding).replace("\r", "\n") if data else ""
-    if not (lines := [line.strip() for line in text.split("\n") if line.strip()]):
-        raise InputError("Give texts in quotes, or .txt, .csv or .tsv files, or pipe lines in.")
+    data = b"" if sys.stdin.isatty() else contents.read_stream(sys.stdin.buffer, "Standard input")
+    if not (lines := texts.split_lines(contents.decode(data, "Standard input", encoding))):
+        raise InputError("Give texts in quotes, .txt files or tables, or pipe lines in.")
     return lines

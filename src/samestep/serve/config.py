@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from samestep.errors import InputError
-from samestep.formats.encodings import decode
+from samestep.formats.contents import decode
 from samestep.serve import protos, storage
 from samestep.storage import remote
 

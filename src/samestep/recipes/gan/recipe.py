@@ -19,6 +19,7 @@ from samestep.recipes.job import Job, say
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
 from samestep.recipes.picture_inputs import GUESS_RANGE
+from samestep.recipes.prediction import Prediction
 from samestep.recipes.run import Run
 
 _BATCH_SIZES = {32: 64, 64: 64, 128: 32, 256: 16}
@@ -112,7 +113,7 @@ def predict(
     out: Path | None = None,
     count: int = 16,
     seed: int = 0,
-) -> list[dict[str, Any]]:
+) -> list[Prediction]:
     """Write a PNG file for each of `count` seeds, from `seed` on."""
     if inputs or out is None:
         raise InputError(
@@ -127,7 +128,7 @@ def predict(
         for number, pixels in zip(seeds, sampler(seeds), strict=True):
             path = out / f"seed-{number:06}.png"
             write(path, pictures.encode_png(pixels))
-            results.append({"seed": number, "path": str(path)})
+            results.append(Prediction({"seed": number, "path": str(path)}))
     return results
 
 

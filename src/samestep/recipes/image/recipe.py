@@ -22,6 +22,7 @@ from samestep.recipes.job import Job, say
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
 from samestep.recipes.picture_inputs import GUESS_RANGE
+from samestep.recipes.prediction import Prediction
 from samestep.recipes.pretrained import Pretrained, refuse_options
 from samestep.recipes.run import Run, load_model
 from samestep.report.classification import Scores
@@ -166,7 +167,7 @@ def evaluate(run: Run, data: Path, devices: int | None, encoding: str | None) ->
 
 def predict(
     run: Run, inputs: Sequence[str], devices: int | None, encoding: str | None
-) -> list[dict[str, Any]]:
+) -> list[Prediction]:
     """Each input is a picture, or a folder, zip or IDX file of them."""
     if not inputs:
         raise InputError("Name one or more pictures, or a folder of them.")
@@ -184,7 +185,7 @@ def predict(
             picture_inputs.warn_of_rescaled([str(path)] if rescaled else [], reading["guess_range"])
             names, logits = [str(path)], trainer.predict(pixels[None])
         results += classifier.predictions(names, logits, settings["classes"])
-    return results
+    return list(map(Prediction, results))
 
 
 def _read(

@@ -42,7 +42,7 @@ def train(
     pretrained: Pretrained = None,
     lora: Lora = None,
 ) -> None:
-    """Train a text classifier on a CSV or TSV file, or on class folders of .txt files."""
+    """Train a text classifier on a table, or on class folders of .txt files."""
 
 
 def evaluate(

@@ -1,5 +1,6 @@
 """`samestep train text`: from labelled texts to a classifier."""
 
+import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,14 @@ import numpy as np
 
 from samestep.data import splits
 from samestep.errors import InputError
-from samestep.formats import text_folders, texts
+from samestep.formats import contents, text_folders, texts
+from samestep.formats.texts import Input
 from samestep.recipes import classifier, text_inputs
 from samestep.recipes.divergence import loss_of_guessing
 from samestep.recipes.job import Job, say
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
+from samestep.recipes.prediction import Prediction
 from samestep.recipes.pretrained import Pretrained, refuse_options
 from samestep.recipes.run import Run
 from samestep.recipes.text import fine_tuning, from_scratch
@@ -147,22 +150,24 @@ def predict(
     *,
     text_column: str | None = None,
     header: bool | None = None,
-) -> list[dict[str, Any]]:
+) -> list[Prediction]:
     """Each input is a text, a .txt file of one, a folder of those, or a table of them."""
 
-    def read_file(path: Path) -> list[text_inputs.Named]:
+    def read_file(path: Path) -> list[Input]:
         if text_folders.is_collection(path):
-            return text_folders.read_all(path, encoding)
-        if path.suffix.lower() == ".txt":
-            return [(str(path), "\n".join(texts.read_lines(path, encoding)))]
-        trained_on = (
-            None if text_inputs.has_one_column(path, encoding) else run.settings["text_column"]
+            return [Input(text, file=name) for name, text in text_folders.read_all(path, encoding)]
+        if contents.suffix(path) == ".txt" and text_column is None:
+            return [Input("\n".join(texts.read_lines(path, encoding)), file=str(path))]
+        trained_on = run.settings["text_column"]
+        return texts.read_column(
+            path, text_column, trained_on=trained_on, header=header, encoding=encoding
         )
-        found = texts.read_column(path, text_column or trained_on, header=header, encoding=encoding)
-        return [(text, text) for text in found]
 
-    names, strings = zip(*text_inputs.gather(inputs, read_file, encoding), strict=True)
-    return classifier.predictions(names, _logits(run, strings, devices), run.settings["classes"])
+    given = text_inputs.gather(inputs, read_file, encoding)
+    logits = _logits(run, [one.text for one in given], devices)
+    names = [one.file or one.text for one in given]
+    said = classifier.predictions(names, logits, run.settings["classes"])
+    return [Prediction(result, one.ids) for result, one in zip(said, given, strict=True)]
 
 
 def load_encoder(run: Run) -> from_scratch.Encoder | fine_tuning.Encoder:
@@ -174,11 +179,7 @@ def read(options: TrainingOptions, columns: dict[str, Any]) -> tuple[list[str], 
     found = texts.read_labelled(options.data, encoding=options.encoding, **columns)
     classes = sorted(set(found.labels))
     classifier.require_classes(classes, options.data)
-    if len(classes) > max(100, len(found.labels) / 2):
-        raise InputError(
-            f"{options.data} has {len(classes):,} classes in {len(found.labels):,} rows, such as "
-            f"{classes[0][:40]!r}. Choose the column of classes with --label-column."
-        )
+    _require_repeated_classes(found.labels, options.data)
     data = _part(found, classes, options.data)
     if options.validation is not None:
         given = texts.read_labelled(options.validation, encoding=options.encoding, **columns)
@@ -192,6 +193,18 @@ def read(options: TrainingOptions, columns: dict[str, Any]) -> tuple[list[str], 
         f"in {len(classes)} classes."
     )
     return classes, data, held_out if held_out.texts else None
+
+
+def _require_repeated_classes(labels: list[str], path: Path) -> None:
+    """Refuse labels that are really ids, or pieces of the texts."""
+    counts = collections.Counter(labels)
+    alone = 0 if text_folders.is_collection(path) else list(counts.values()).count(1)
+    if alone > len(labels) / 2 or len(counts) > max(100, len(labels) / 2):
+        raise InputError(
+            f"{path} has {len(counts):,} classes in {len(labels):,} rows, such as "
+            f"{labels[0][:40]!r}. A classifier needs several texts of each class. If the classes "
+            "are in another column, choose it with --label-column."
+        )
 
 
 def _part(found: texts.LabelledTexts, classes: list[str], path: Path) -> Part:

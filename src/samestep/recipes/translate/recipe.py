@@ -10,12 +10,14 @@ import tensorflow as tf
 
 from samestep.data.buckets import Bucketed
 from samestep.errors import InputError
-from samestep.formats import texts
+from samestep.formats import contents, texts
+from samestep.formats.texts import Input
 from samestep.recipes import text_inputs
 from samestep.recipes.divergence import loss_of_guessing
 from samestep.recipes.job import Job, say, warn_of_skipped
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
+from samestep.recipes.prediction import Prediction
 from samestep.recipes.run import Run
 from samestep.recipes.translate import report, split
 from samestep.recipes.translate.decoding import BEAM_WIDTH, Translator
@@ -149,36 +151,27 @@ def predict(
     source_column: str | None = None,
     header: bool | None = None,
     beam_width: int = BEAM_WIDTH,
-) -> list[dict[str, Any]]:
+) -> list[Prediction]:
     """Each input is a sentence, a .txt file with one on each line, or a table."""
 
-    def read_file(path: Path) -> list[text_inputs.Named]:
-        return [(text, text) for text in _read_sources(run, path, source_column, header, encoding)]
+    def read_file(path: Path) -> list[Input]:
+        if contents.suffix(path) == ".txt" and source_column is None:
+            if not (lines := texts.read_lines(path, encoding)):
+                raise InputError(f"{path} is empty. Give it one sentence to a line.")
+            if 2 * sum("\t" in line for line in lines) <= len(lines):  # Else they are pairs.
+                return list(map(Input, lines))
+        return texts.read_sources(
+            path,
+            source_column,
+            trained_on=run.settings["source_column"],
+            target_column=run.settings["target_column"],
+            header=header,
+            encoding=encoding,
+        )
 
-    sentences = [text for _, text in text_inputs.gather(inputs, read_file, encoding)]
-    return Translator.open(run, beam_width)(sentences)
-
-
-def _read_sources(
-    run: Run, path: Path, column: str | None, header: bool | None, encoding: str | None
-) -> list[str]:
-    if path.suffix.lower() == ".txt" and column is None:
-        lines = texts.read_lines(path, encoding)
-        if not lines:
-            raise InputError(f"{path} is empty. Give it one sentence to a line.")
-        if 2 * sum("\t" in line for line in lines) <= len(lines):  # Else they are pairs.
-            return lines
-    column = column or (
-        "1" if text_inputs.has_one_column(path, encoding) else run.settings["source_column"]
-    )
-    if column is None:
-        target_column = run.settings["target_column"]
-        return texts.read_pairs(
-            path, target_column=target_column, header=header, encoding=encoding
-        ).sources
-    return texts.read_column(
-        path, column, header=header, encoding=encoding, option="--source-column"
-    )
+    given = text_inputs.gather(inputs, read_file, encoding)
+    said = Translator.open(run, beam_width)([one.text for one in given])
+    return [Prediction(result, one.ids) for result, one in zip(said, given, strict=True)]
 
 
 def _read(
