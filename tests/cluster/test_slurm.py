@@ -7,10 +7,9 @@ import time
 from pathlib import Path
 
 import pytest
-import tensorflow as tf
 
-from samestep import InputError, SamestepWarning
-from samestep.cluster import devices, topology
+from samestep import SamestepWarning
+from samestep.cluster import topology
 
 
 def srun(nodes, **more):
@@ -57,49 +56,6 @@ def test_two_steps_of_a_job_use_different_ports():
     assert not set(first.addresses) & set(second.addresses)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("said", [{}, {"GPUS_ON_NODE": 8}, {"GPU_BIND": "none"}])
-def test_the_tasks_of_a_node_share_out_its_gpus(layout, said):
-    nodes = LAYOUTS[layout]
-    shares = [topology.own_gpus(8, task) for task in srun(nodes, **said)]
-    for node in set(nodes):
-        taken = [
-            gpu for at, share in zip(nodes, shares, strict=True) if at == node for gpu in share
-        ]
-        assert taken == list(range(8))
-
-
-@pytest.mark.parametrize(
-    "said",
-    [
-        {"GPUS_ON_NODE": 4},
-        {"GPUS_PER_TASK": 2},
-        {"GPUS_PER_TASK": "a100:2", "GPUS_ON_NODE": 2},
-        {"TRES_PER_TASK": "cpu=16,gres/gpu:a100=2", "GPUS_ON_NODE": 2},
-        {"GPU_BIND": "verbose,mask_gpu:3,12", "GPUS_ON_NODE": 2},
-    ],
-)
-def test_gpus_that_slurm_has_bound_to_a_task_are_all_its_own(said):
-    assert [topology.own_gpus(2, task) for task in srun([0, 0], **said)] == [range(2)] * 2
-
-
-def test_more_tasks_than_gpus():
-    with pytest.raises(InputError, match=r"4 tasks on a node where they have 2 GPU"):
-        topology.own_gpus(2, srun([0, 0, 0, 0], GPUS_ON_NODE=2)[0])
-
-
-def test_tensorflow_is_shown_only_the_tasks_gpus(monkeypatch):
-    visible = list("abcd")
-    for name, value in srun([0, 0])[1].items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: list("abcd"))
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: visible)
-    monkeypatch.setattr(tf.config, "set_visible_devices", lambda own, _: visible.__init__(own))
-    for _ in range(2):
-        devices.prepare(None)
-        assert visible == ["c", "d"]
-
-
 @pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs Linux")
 @pytest.mark.parametrize(
     ("command", "workers"),
@@ -115,4 +71,3 @@ def test_a_command_typed_into_an_interactive_shell_does_not_wait_for_others(comm
         else:
             with pytest.warns(SamestepWarning, match="interactive Slurm shell with 4 tasks"):
                 assert topology.from_environment(first) == topology.Topology()
-                assert topology.own_gpus(4, first) == range(4)

@@ -1,7 +1,5 @@
 import json
-import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -10,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from samestep.cluster import topology
+from samestep.cluster import nvidia, topology
 from samestep.errors import InputError
-from samestep.launch import launcher
+from samestep.launch import launcher, stalls
 from samestep.launch.plan import Plan
 
 PRELUDE = """
@@ -171,39 +169,84 @@ def test_each_host_numbers_its_own_workers():
     ]
 
 
-def test_each_launch_has_one_fresh_seed_for_all_workers_and_restarts():
-    def seeds(plan):
-        starts = plan.environments({"PATH": ""}), plan.environments({"PATH": ""})
-        return {int(e["SAMESTEP_LAUNCH_SEED"]) for start in starts for e in start.values()}
-
-    (first,), (second,) = seeds(Plan(2)), seeds(Plan(2))
-    assert 0 <= first < 2**31
-    assert first != second
-
-
-def test_a_restart_waits_for_the_old_chief_to_go(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as chief:
-        naps = []
-        monkeypatch.setattr(
-            time, "sleep", lambda _: naps.append(1) or len(naps) < 3 or chief.close()
-        )
-        launcher._wait_for_old_chief_to_exit(Plan(1, (chief.getsockname(), ("b", 1)), rank=1), [])
-    assert len(naps) == 3
-
-
-def test_gpus_are_dealt_out(tmp_path):
-    def shares(**base):
+def test_gpus_are_dealt_out(monkeypatch, capsys):
+    def shares(*used, **base):
+        cards = [nvidia.Gpu(n, f"GPU-{n}", gib << 30, 40 << 30) for n, gib in enumerate(used)]
+        monkeypatch.setattr(nvidia, "gpus", lambda: cards)
         return [e.get("CUDA_VISIBLE_DEVICES") for e in Plan(2).environments(base).values()]
 
-    assert shares(CUDA_VISIBLE_DEVICES="4,5,6,7") == ["4,5", "6,7"]
-    assert shares(CUDA_VISIBLE_DEVICES="-1") == ["-1", "-1"]
-    assert shares(PATH=str(tmp_path)) == [None, None]
-    smi = tmp_path / "nvidia-smi"
-    smi.write_text("#!/bin/sh\necho GPU-a, 8.0, 550.54, A100; echo GPU-b, 8.0, 550.54, A100")
-    os.chmod(smi, 0o755)
-    assert shares(PATH=str(tmp_path)) == ["GPU-a", "GPU-b"]
+    assert shares(39, 39, CUDA_VISIBLE_DEVICES="4,5,6,7") == ["4,5", "6,7"]
+    assert shares(0, 0, CUDA_VISIBLE_DEVICES="-1") == ["-1", "-1"]
+    assert shares() == [None, None]
+    assert shares(0, 19) == ["GPU-0", "GPU-1"]
+    assert not capsys.readouterr().err
+    assert shares(39, 0, 0, 0) == ["GPU-1", "GPU-2"]
+    assert "Leaving out GPU 0 (39.0 of 40.0 GiB)" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"needs 2 GPU\(s\), and 1 are free"):
+        shares(39, 0)
     with pytest.raises(InputError, match=r"3 GPU\(s\) cannot be shared evenly among 2"):
         shares(CUDA_VISIBLE_DEVICES="0,1,2")
+
+
+WATCHED = """
+import os, signal, sys, time
+from samestep.cluster import progress
+def compute(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+def step_slowly(seconds):
+    for _ in range(seconds * 20):
+        time.sleep(0.05)
+        progress.step()
+"""
+
+
+@pytest.fixture
+def watched(start, monkeypatch):
+    """Launches a script, with one restart and a watch that gives up after a second."""
+    monkeypatch.setenv("SAMESTEP_TIMEOUT", "1")
+    monkeypatch.setattr(stalls, "_TICK_SECONDS", 0.25)
+    monkeypatch.setattr(stalls, "_EXTRA_SECONDS", 0)
+    monkeypatch.setattr(launcher, "FAILURE_SECONDS", 1)
+    return lambda script, count: launcher.launch(
+        [sys.executable, "-c", WATCHED + script], Plan(count), 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("hang", "count"),
+    [
+        ("with progress.training(): time.sleep(600)", 1),
+        ("with progress.training(): time.sleep(600)", 2),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", 2),
+    ],
+)
+def test_workers_that_all_hang_are_restarted(watched, capfd, hang, count):
+    script = f"""
+if not os.path.exists(name := f"tried-{{os.environ['TF_CONFIG'][-3]}}"):
+    open(name, "w").close()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    {hang}
+"""
+    assert watched(script, count) == 0
+    said = capfd.readouterr().err
+    assert "no worker has taken a step" in said
+    assert "restart 1 of 1" in said
+    assert ('File "<string>", line' in said) == ("training" in hang)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "with progress.training(): pass\ntime.sleep(3)",
+        "with progress.training(): step_slowly(3)",
+        pytest.param("with progress.training(): compute(3)", marks=pytest.mark.slow),
+    ],
+)
+def test_a_worker_that_is_slow_or_not_training_is_left_alone(watched, capfd, work):
+    assert watched(work, 1) == 0
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -41,11 +41,20 @@ def launch(
             show_default="none; --hosts needs it",
         ),
     ] = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option(
+            help="The GPUs of this host to share among its workers, as in 2,3.",
+            show_default="all that other processes have not largely filled",
+        ),
+    ] = None,
 ) -> None:
     """Run a command as several workers of one job."""
+    from samestep.cluster.gpus import choose
     from samestep.launch import launcher
     from samestep.launch.plan import Plan
 
+    choose(gpus)
     raise typer.Exit(
         launcher.launch(command, Plan.from_options(workers, hosts, rank), max_restarts)
     )

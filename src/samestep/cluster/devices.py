@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import os
+import secrets
 import warnings
 
 import numpy as np
 import tensorflow as tf
 
-from samestep.cluster import settings, topology
+from samestep.cluster import gpus, nvidia, settings
+from samestep.cluster.topology import Topology
+from samestep.compat import coordination, startup
 from samestep.errors import InputError, SamestepWarning
 
 # Logical devices cost nothing while idle, and cannot be added once the runtime has started.
@@ -16,45 +19,82 @@ from samestep.errors import InputError, SamestepWarning
 _SPARE_CPUS = 8
 _THREADS = "TF_NUM_INTRAOP_THREADS"
 
+_counts: list[int | None] = []  # What has been asked for, until the devices are made.
 
-def prepare(count: int | None) -> None:
-    """Split the CPU into enough logical devices, if there is no GPU and there is still time."""
-    if tf.config.list_physical_devices("GPU") and tf.config.get_visible_devices("GPU"):
-        _hide_gpus_of_other_workers()
+
+def prepare(count: int | None, layout: Topology | None = None) -> None:
+    """Arrange for the runtime to start with `count` devices, by default every free GPU.
+
+    Nothing starts yet, so the program can still set CUDA_VISIBLE_DEVICES, memory growth or limits.
+    Workers of the `layout` that see the same GPUs will share them out.
+    """
+    if startup.has_started():
+        if not tf.config.get_visible_devices("GPU"):
+            settings.warn_if_too_late()
+        return
+    _counts.append(count)
+    startup.before_cuda_starts(gpus.insist)
+    startup.before_devices_are_made(functools.partial(_hide_other_gpus, layout or Topology()))
+    startup.before_devices_are_made(functools.partial(_split_the_cpu, count or 1))
+
+
+def _hide_other_gpus(layout: Topology) -> None:
+    """TensorFlow puts a context on every GPU that it sees, and takes all of its memory."""
+    if not _counts:
+        return
+    count = None if None in _counts else max(filter(None, _counts))
+    every, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
+    ordinals = [every.index(gpu) for gpu in visible]
+    is_chosen = visible != every or gpus.VISIBLE in os.environ
+    busy = {
+        ordinal: gpu
+        for ordinal in ([] if is_chosen else ordinals)
+        if (gpu := nvidia.of_cuda_device(ordinal))
+        and gpu.is_busy
+        # A memory limit on a GPU shows that the program means to use it.
+        and not tf.config.get_logical_device_configuration(every[ordinal])
+    }
+    own = [every[ordinal] for ordinal in gpus.share(ordinals, busy, count, layout)]
+    if own != visible:
+        tf.config.set_visible_devices(own, "GPU")
+    _counts.clear()
+
+
+def gpu_uuids() -> list[str]:
+    """Of the GPUs that this process will use, as far as the driver tells."""
+    every = tf.config.list_physical_devices("GPU")
+    found = (nvidia.of_cuda_device(every.index(g)) for g in tf.config.get_visible_devices("GPU"))
+    is_sliced = "MIG-" in os.environ.get(gpus.VISIBLE, "")  # Slices have their GPU's UUID here.
+    return [gpu.uuid for gpu in found if gpu and not is_sliced]
+
+
+def _split_the_cpu(count: int) -> None:
+    if tf.config.get_visible_devices("GPU"):
         return
     settings.warn_if_too_late()
     cpu = tf.config.list_physical_devices("CPU")[0]
-    if len(tf.config.get_logical_device_configuration(cpu) or []) < (count or 1):
-        wanted = [tf.config.LogicalDeviceConfiguration()] * max(count or 1, _SPARE_CPUS)
-        with contextlib.suppress(RuntimeError):  # Already started: `choose` sees if it matters.
-            tf.config.set_logical_device_configuration(cpu, wanted)
+    if len(tf.config.get_logical_device_configuration(cpu) or []) < count:
+        wanted = [tf.config.LogicalDeviceConfiguration()] * max(count, _SPARE_CPUS)
+        tf.config.set_logical_device_configuration(cpu, wanted)
     chosen = tf.config.threading.get_intra_op_parallelism_threads() or os.environ.get(_THREADS)
-    if (count or 1) >= settings.cores() and not chosen:
+    if count >= settings.cores() and not chosen:
         # The devices keep every core busy, so spreading a kernel over threads only adds waiting.
-        with contextlib.suppress(RuntimeError):
-            tf.config.threading.set_intra_op_parallelism_threads(1)
-
-
-def _hide_gpus_of_other_workers() -> None:
-    """TensorFlow takes all the memory of every GPU that it sees. A user's own choice is kept."""
-    gpus = tf.config.list_physical_devices("GPU")
-    if tf.config.get_visible_devices("GPU") != gpus:
-        return
-    if (own := [gpus[index] for index in topology.own_gpus(len(gpus))]) != gpus:
-        try:
-            tf.config.set_visible_devices(own, "GPU")
-        except RuntimeError:
-            raise InputError(
-                "Several Slurm tasks share this node's GPUs, and TensorFlow has already taken all "
-                "of them. Create the Trainer before any tensor, Dataset or model, or give `srun` "
-                "the option --gpus-per-task."
-            ) from None
+        tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
 def make_kernels_repeatable() -> None:
     """Make a kernel's bits depend on its inputs alone, and not on threads or timing."""
+    if startup.has_started():
+        _make_kernels_repeatable()
+    else:
+        startup.before_devices_are_made(_make_kernels_repeatable)
+
+
+def _make_kernels_repeatable() -> None:
     if tf.config.get_visible_devices("GPU"):
         tf.config.experimental.enable_op_determinism()
+        if not startup.has_seed():  # Without one, every random operation would now raise.
+            tf.random.set_seed(secrets.randbelow(2**31))
         return
     with contextlib.suppress(RuntimeError):  # Already started: the next line sees if it matters.
         tf.config.threading.set_intra_op_parallelism_threads(1)
@@ -78,23 +118,36 @@ def _claim_one_thread() -> bool:
     """
     rows = np.ones((1 << 18, 2), np.float32)  # Enough to be worth a second thread.
     rows[0] = 2**24
-    config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1)
+    config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1, device_count={"GPU": 0})
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         given = tf.compat.v1.placeholder(tf.float32)
         total = session.run(tf.raw_ops.BiasAddGrad(out_backprop=given), {given: rows})
     return bool(total[0] == rows[0, 0])
 
 
+def local(kind: str) -> list[str]:
+    """This process's devices of a kind. TensorFlow also lists the other workers'. Starts it."""
+    names = [device.name for device in tf.config.list_logical_devices(kind)]
+    return [n for n in names if tf.DeviceSpec.from_string(n).task == coordination.own_task()]
+
+
 def choose(count: int | None) -> list[str]:
     """Name `count` devices; by default every GPU, else one CPU. Starts TensorFlow's runtime."""
-    if gpus := tf.config.list_logical_devices("GPU"):
-        if count is not None and count > len(gpus):
-            raise InputError(
-                f"{count} devices were asked for, but TensorFlow sees {len(gpus)} GPU(s). Ask for "
-                f"at most {len(gpus)}, or run `samestep doctor` to see why some are missing."
+    if own := local("GPU"):
+        if count is not None and count > len(own):
+            there = len(tf.config.list_physical_devices("GPU"))
+            way_out = (
+                f"It started without the other {there - len(own)}, and cannot add them. Ask for "
+                "the largest number of devices first."
+                if there > len(own)
+                else f"Ask for at most {len(own)}, or run `samestep doctor` to see why some are "
+                "missing."
             )
-        return [gpu.name for gpu in gpus[:count]]
-    cpus = tf.config.list_logical_devices("CPU")
+            raise InputError(
+                f"{count} devices were asked for, but TensorFlow sees {len(own)} GPU(s). {way_out}"
+            )
+        return own[:count]
+    cpus = local("CPU")
     if count is not None and count > len(cpus):
         raise InputError(
             f"{count} devices were asked for, but TensorFlow's runtime has already started with "
@@ -104,4 +157,4 @@ def choose(count: int | None) -> list[str]:
             '        tf.config.list_physical_devices("CPU")[0],\n'
             f"        [tf.config.LogicalDeviceConfiguration()] * {count})"
         )
-    return [cpu.name for cpu in cpus[: count or 1]]
+    return cpus[: count or 1]

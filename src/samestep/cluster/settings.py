@@ -1,10 +1,11 @@
-"""The settings that TensorFlow reads once, when it is imported."""
+"""Settings in the environment: samestep's own, and those that TensorFlow reads on import."""
 
+import contextlib
 import os
 import sys
 import warnings
 
-from samestep.errors import SamestepWarning
+from samestep.errors import InputError, SamestepWarning
 
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 _too_late = False
@@ -42,3 +43,30 @@ def warn_if_too_late() -> None:
             SamestepWarning,
             stacklevel=2,
         )
+
+
+def timeout() -> float:
+    """Seconds to wait for a worker or a device that does not arrive."""
+    text = os.environ.get("SAMESTEP_TIMEOUT", "600")
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise InputError(f"SAMESTEP_TIMEOUT is {text!r}; set it to a number of seconds, such as 600.")
+
+
+def allows_nccl() -> bool:
+    return _one_of("SAMESTEP_NCCL", "1", "0") == "1"
+
+
+def network() -> str:
+    """Whether a worker may listen on a "public" address, or be "open" to every host."""
+    return _one_of("SAMESTEP_NETWORK", "private", "public", "open")
+
+
+def _one_of(name: str, default: str, *others: str) -> str:
+    value = os.environ.get(name, "").strip().lower() or default
+    if value not in (default, *others):
+        raise InputError(
+            f"{name} is {os.environ[name]!r}; set it to {', '.join(others)} or {default}."
+        )
+    return value

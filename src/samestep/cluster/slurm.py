@@ -56,37 +56,6 @@ def addresses_and_rank(environment: Mapping[str, str]) -> tuple[tuple[str, ...],
         ) from None
 
 
-def own_gpus(visible: int, environment: Mapping[str, str]) -> range:
-    """Which of the GPUs that it can see are this task's.
-
-    With `--gres` or `--gpus-per-node`, every task sees all the GPUs of its node, and takes an equal
-    part. With `--gpus-per-task` or `--gpu-bind`, Slurm shows each task only its own.
-    """
-    node, task = _place(environment)
-    tasks = _tasks(environment)[node]
-    # Such as "2" or "a100:2"; or in newer versions, "cpu=4,gres/gpu=2".
-    per_task = re.search(r"(\d+)$", environment.get("SLURM_GPUS_PER_TASK", "")) or re.search(
-        r"gpu(?::[^,]+)?[:=](\d+)(?:,|$)", environment.get("SLURM_TRES_PER_TASK", "")
-    )
-    binding = environment.get("SLURM_GPU_BIND", "") + environment.get("SLURM_TRES_BIND", "")
-    on_node = int(environment.get("SLURM_GPUS_ON_NODE", "0"))
-    if (
-        visible < on_node
-        or (per_task and visible <= int(per_task[1]))
-        or re.search("map_gpu|mask_gpu|per_task|single", binding)
-    ):
-        return range(visible)
-    if visible >= tasks:
-        share = visible // tasks
-        return range(task * share, (task + 1) * share)
-    if on_node and not binding:
-        raise InputError(
-            f"Slurm started {tasks} tasks on a node where they have {on_node} GPU(s), and workers "
-            f"cannot share a GPU. Start at most {on_node} on each node, or add --gpus-per-task=1."
-        )
-    return range(visible)
-
-
 def _tasks(environment: Mapping[str, str]) -> list[int]:
     """The number of tasks on each node. Slurm writes 2, 2, 2, 1 as "2(x3),1"."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])

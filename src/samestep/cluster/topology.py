@@ -1,4 +1,4 @@
-"""Who the workers of a job are, read from `TF_CONFIG` or Slurm's variables without TensorFlow."""
+"""Who the workers of a job are, from `TF_CONFIG`, `mpirun` or Slurm, without TensorFlow."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from samestep.cluster import slurm
+from samestep.cluster import mpi, slurm
 from samestep.errors import InputError, SamestepWarning
 
 
@@ -25,6 +25,9 @@ class Topology:
 def from_environment(environment: Mapping[str, str] = os.environ) -> Topology:
     if environment.get("TF_CONFIG", "").strip():
         return _from_tf_config(environment["TF_CONFIG"])
+    # Before Slurm, since in a Slurm job the ranks inherit the variables of mpirun's own step.
+    if place := mpi.place(environment):
+        return Topology(mpi.addresses(place), place.rank) if place.size > 1 else Topology()
     if slurm.task_count(environment) == 1:
         return Topology()
     if slurm.is_interactive(environment):
@@ -37,16 +40,6 @@ def from_environment(environment: Mapping[str, str] = os.environ) -> Topology:
         )
         return Topology()
     return Topology(*slurm.addresses_and_rank(environment))
-
-
-def own_gpus(visible: int, environment: Mapping[str, str] = os.environ) -> range:
-    """Which of the visible GPUs this worker may use. Only Slurm's tasks have to share them out."""
-    if (
-        environment.get("TF_CONFIG", "").strip()
-        or len(from_environment(environment).addresses) == 1
-    ):
-        return range(visible)
-    return slurm.own_gpus(visible, environment)
 
 
 def is_chief() -> bool:

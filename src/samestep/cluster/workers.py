@@ -14,10 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from samestep import errors
-from samestep.cluster import topology
+from samestep.cluster import devices, handshake, network, settings, topology, watchdog
 from samestep.cluster.collectives import Group
 from samestep.cluster.topology import Topology
-from samestep.compat import coordination as internals
+from samestep.compat import coordination, server_socket, startup
 from samestep.errors import InputError, SamestepError
 
 SILENCE_SECONDS = 30  # A worker that sends no heartbeat for this long is dead or frozen.
@@ -79,25 +79,19 @@ class Workers:
         return self.gather_bytes(result)[0]
 
     @contextlib.contextmanager
-    def meeting(self) -> Iterator[None]:
+    def meeting(self, way_out: str = "") -> Iterator[None]:
         """Wrap a call that waits for the other workers, so that it ends in an error, not a hang."""
         if self.count == 1:
             yield
             return
-        # One timer for the whole call: the op's own timeout parks a thread for each collective.
-        reason = f"no answer within {timeout():g} s (SAMESTEP_TIMEOUT)"
-        timer = threading.Timer(timeout(), internals.abort_collectives, [reason])
-        timer.daemon = True
-        timer.start()
         try:
-            yield
+            with watchdog.watching(way_out=way_out):
+                yield
         except _LOST as error:
             raise SamestepError(
-                f"{self.name(self.rank)} lost another worker: {_first_line(error)} "
+                f"{self.name(self.rank)} lost another worker: {first_line(error)} "
                 "Run the same command again to resume from the last checkpoint."
             ) from None
-        finally:
-            timer.cancel()
 
     def _sum(self, value: np.ndarray) -> np.ndarray:
         if self.count == 1:
@@ -113,52 +107,69 @@ class Workers:
             return self._sums[spec](tf.constant(padded)).numpy()[: value.size].reshape(value.shape)
 
 
-def timeout() -> float:
-    """Seconds to wait for a worker that is alive but does not arrive."""
-    text = os.environ.get("SAMESTEP_TIMEOUT", "600")
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < 1e6:
-            return float(text)
-    raise InputError(f"SAMESTEP_TIMEOUT is {text!r}; set it to a number of seconds, such as 600.")
-
-
 @functools.cache
 def join(layout: Topology) -> Workers:
     """Connect to the other workers, if there are any, and wait until all have arrived."""
     if len(layout.addresses) > 1:
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-            tf.train.ClusterSpec({"worker": list(layout.addresses)}),
-            task_type="worker",
-            task_id=layout.rank,
-            rpc_layer="grpc",
-        )
-        try:
-            internals.configure_heartbeats(
-                len(layout.addresses),
-                join_seconds=timeout(),
-                silence_seconds=min(SILENCE_SECONDS, timeout()),
-            )
-            # Starts this worker's server and enables collectives across hosts.
-            tf.distribute.MultiWorkerMirroredStrategy(resolver)
-        except RuntimeError:
+        startup.at_start(functools.partial(start_server, layout))
+        tf.config.list_logical_devices()  # Starts the runtime.
+        if coordination.own_task() is None:
             raise InputError(
                 "With several workers, the Trainer must be created before TensorFlow's runtime "
                 "starts: before any tensor, Dataset, model, optimizer or metric."
-            ) from None
+            )
+    return Workers(layout)
+
+
+def start_server(layout: Topology) -> None:
+    """Start TensorFlow's runtime with the server through which the other workers reach it."""
+    where, is_open = network.of(layout), settings.network() == "open"
+    if not is_open and not server_socket.is_possible():
+        raise network.cannot_be_closed()
+    _refuse_shared_gpus(layout, handshake.gather(devices.gpu_uuids(), layout))
+    # gRPC would send the workers' traffic to the proxy that $http_proxy names.
+    options = [os.environ.get("TF_GRPC_DEFAULT_OPTIONS"), "grpc.enable_http_proxy=0"]
+    os.environ["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, options))
+    addresses = [f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in where.endpoints]
+    with contextlib.ExitStack() as stack:
+        if not is_open or (not where.peers and server_socket.is_possible()):
+            stack.enter_context(server_socket.instead_of_its_own(stack.enter_context(where.bind())))
+        try:
+            coordination.start_server(
+                addresses,
+                layout.rank,
+                join_seconds=settings.timeout(),
+                silence_seconds=min(SILENCE_SECONDS, settings.timeout()),
+            )
         except tf.errors.OpError as error:
             raise SamestepError(
-                f"{layout.name(layout.rank)} could not join the others: {_first_line(error)} "
-                "Check that every worker was started, and that its port is free and reachable."
+                f"{layout.name(layout.rank)} could not join the others: {first_line(error)} "
+                "Check that every worker's port is free and reachable."
             ) from None
-        atexit.register(time.sleep, _SECONDS_BEFORE_EXIT)
-    return Workers(layout)
+    atexit.register(time.sleep, _SECONDS_BEFORE_EXIT)
+
+
+def _refuse_shared_gpus(layout: Topology, uuids: list[list[str]]) -> None:
+    owners: dict[str, int] = {}
+    for rank, own in enumerate(uuids):
+        for uuid in own:
+            if owners.setdefault(uuid, rank) != rank:
+                raise InputError(
+                    f"{layout.name(owners[uuid])} and {layout.name(rank)} would both use {uuid}, "
+                    "and workers cannot share a GPU. Give each its own with CUDA_VISIBLE_DEVICES, "
+                    "or start them with `samestep launch`."
+                )
 
 
 _alone = threading.local()
 
 
 def current() -> Workers:
-    return join(Topology() if getattr(_alone, "on", False) else topology.from_environment())
+    return join(current_layout())
+
+
+def current_layout() -> Topology:
+    return Topology() if getattr(_alone, "on", False) else topology.from_environment()
 
 
 @contextlib.contextmanager
@@ -171,7 +182,7 @@ def alone() -> Iterator[None]:
         _alone.on = before
 
 
-def _first_line(error: tf.errors.OpError) -> str:
+def first_line(error: tf.errors.OpError) -> str:
     lines = [line.strip() for line in error.message.splitlines() if line.strip()]
     telling = [line for line in lines if "aborted by" in line] or lines or ["no cause given"]
     return telling[0].split("aborted by: ")[-1][:300].rstrip(".") + "."

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from samestep.cluster import nvidia
+from samestep.doctor import nvidia_smi
 
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -28,11 +29,11 @@ class Machine:
     system: str = platform.system()
 
     @cached_property
-    def gpus(self) -> list[nvidia.Gpu]:
-        return nvidia.gpus(self.environment)
+    def gpus(self) -> list[nvidia_smi.Gpu]:
+        return nvidia_smi.gpus(self.environment)
 
     @property
-    def visible_gpus(self) -> list[nvidia.Gpu]:
+    def visible_gpus(self) -> list[nvidia_smi.Gpu]:
         """Those that CUDA_VISIBLE_DEVICES leaves to TensorFlow."""
         if (setting := self.environment.get("CUDA_VISIBLE_DEVICES")) is None:
             return self.gpus

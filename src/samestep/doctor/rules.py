@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from samestep.cluster import nvidia
+from samestep.doctor import nvidia_smi
 from samestep.doctor.build import MINIMUM_DRIVER, Build
 from samestep.doctor.child import Answer
 from samestep.doctor.libraries import Copy, Library
@@ -134,7 +135,7 @@ def tensorflow_build(machine: Machine, build: Build) -> Iterator[Finding]:
         )
 
 
-def _older_than(capability: tuple[int, int], machine: Machine) -> nvidia.Gpu | None:
+def _older_than(capability: tuple[int, int], machine: Machine) -> nvidia_smi.Gpu | None:
     return next((g for g in machine.visible_gpus if () < numbers(g.capability) < capability), None)
 
 

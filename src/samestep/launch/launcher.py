@@ -4,11 +4,14 @@ import contextlib
 import math
 import selectors
 import signal
-import socket
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from samestep.cluster import progress
+from samestep.launch import stalls
 from samestep.launch.plan import Plan
 from samestep.launch.worker import Worker, write
 
@@ -16,7 +19,6 @@ SAVE_SECONDS = 300
 """How long workers that were asked to stop may take to save."""
 FAILURE_SECONDS = 10
 """How long the other workers may take to exit after one has failed."""
-_OLD_CHIEF_SECONDS = 45
 _TICK_SECONDS = 0.05
 
 _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -29,7 +31,6 @@ def launch(command: Sequence[str], plan: Plan, max_restarts: int) -> int:
         for restarts in range(max_restarts + 1):
             if restarts:
                 _say(f"restart {restarts} of {max_restarts}")
-                _wait_for_old_chief_to_exit(plan, signals)
             if signals:
                 return 128 + signals[0]
             code = _Attempt(signals).run(command, plan)
@@ -49,12 +50,18 @@ class _Attempt:
         self._workers: list[Worker] = []
         self._codes: dict[int, int] = {}
         self._was_told_to_stop = False
+        self._has_hung = False
         self._kill_at = math.inf
 
     def run(self, command: Sequence[str], plan: Plan) -> int:
-        with selectors.DefaultSelector() as selector:
+        with (
+            selectors.DefaultSelector() as selector,
+            tempfile.TemporaryDirectory(prefix="samestep-launch-") as reports,
+        ):
+            watch = stalls.Watch(Path(reports))
             try:
                 for index, environment in plan.environments().items():
+                    environment[progress.FOLDER_VARIABLE] = reports
                     self._workers.append(Worker(index, command, environment, selector))
                 while True:
                     for key, _ in selector.select(_TICK_SECONDS):
@@ -62,6 +69,7 @@ class _Attempt:
                     self._forward_signals()
                     left = [worker for worker in self._workers if not worker.is_gone()]
                     self._note_exits()
+                    self._note_a_hang(watch, left)
                     if not left or time.monotonic() > self._kill_at:
                         return self._outcome()
             finally:
@@ -90,6 +98,16 @@ class _Attempt:
                 # Only children that were left in the background can still be running.
                 self._kill_at = time.monotonic() + FAILURE_SECONDS
 
+    def _note_a_hang(self, watch: stalls.Watch, left: list[Worker]) -> None:
+        if not self._was_told_to_stop and watch.all_have_hung(worker.pid for worker in left):
+            _say(
+                f"no worker has taken a step, computed, read or written for {watch.seconds:g} s "
+                "(SAMESTEP_TIMEOUT); stopping them"
+            )
+            self._has_hung = True
+            watch.show_stacks()
+            self._stop(signal.SIGTERM, FAILURE_SECONDS)
+
     def _stop(self, number: int, seconds: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
         if not self._was_told_to_stop:
@@ -102,10 +120,12 @@ class _Attempt:
         if running := [str(w.index) for w in self._workers if w.index not in self._codes]:
             _say(f"killing worker {', '.join(running)}")
         codes = [code for code in self._codes.values() if code]
-        if not codes and not running:
+        if not codes and not running and not self._has_hung:
             return 0
         if self._signals:
             return 128 + self._signals[0]
+        if self._has_hung:
+            return 1
         if codes[0] in _STOPPED:
             return codes[0]
         return _BAD_INPUT if _BAD_INPUT in codes else 1
@@ -127,18 +147,6 @@ def _noting_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _wait_for_old_chief_to_exit(plan: Plan, signals: list[int]) -> None:
-    """The chief, on another host, may not know of the failure yet, and would refuse a newcomer."""
-    if plan.rank == 0:
-        return
-    name, port = plan.hosts[0]
-    deadline = time.monotonic() + _OLD_CHIEF_SECONDS
-    with contextlib.suppress(OSError):
-        while not signals and time.monotonic() < deadline:
-            socket.create_connection((name.strip("[]"), port), timeout=2).close()
-            time.sleep(0.5)
 
 
 def _ending(code: int) -> str:

@@ -4,12 +4,11 @@ import contextlib
 import json
 import os
 import re
-import secrets
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from samestep.cluster import nvidia
+from samestep.cluster import gpus, nvidia
 from samestep.errors import InputError
 
 DEFAULT_PORT = 2222
@@ -25,8 +24,6 @@ class Plan:
     hosts: tuple[tuple[str, int], ...] = ()
     """The name and first port of each host. With none, all workers are on this one."""
     rank: int = 0
-    seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
-    """For a script that sets none. All of this host's workers get it, also after a restart."""
 
     @classmethod
     def from_options(cls, workers: int, hosts: str | None, rank: int | None) -> "Plan":
@@ -65,7 +62,6 @@ class Plan:
                 "PYTHONUNBUFFERED": "1",
                 **base,
                 **share,
-                "SAMESTEP_LAUNCH_SEED": str(self.seed),
                 "TF_CONFIG": json.dumps(
                     {"cluster": cluster, "task": {"type": "worker", "index": index}}
                 ),
@@ -94,15 +90,20 @@ def _gpu_shares(workers: int, base: Mapping[str, str]) -> list[dict[str, str]]:
     """Give each worker its own GPUs, as TensorFlow takes all the memory of every visible one."""
     if workers == 1:
         return [{}]
-    if "CUDA_VISIBLE_DEVICES" in base:
-        visible = nvidia.visible(base["CUDA_VISIBLE_DEVICES"])
-    else:
-        visible = [gpu.uuid for gpu in nvidia.gpus(base)]
+    visible = nvidia.visible(base[gpus.VISIBLE]) if gpus.VISIBLE in base else _free_gpus(workers)
     each, left_over = divmod(len(visible), workers)
     if left_over:
         raise InputError(
             f"{len(visible)} GPU(s) cannot be shared evenly among {workers} workers. Change "
-            "--workers, or choose GPUs with CUDA_VISIBLE_DEVICES (empty for none)."
+            "--workers, or choose GPUs with --gpus (or CUDA_VISIBLE_DEVICES, empty for none)."
         )
     shares = (",".join(visible[n * each : (n + 1) * each]) for n in range(workers))
-    return [{"CUDA_VISIBLE_DEVICES": share} if visible else {} for share in shares]
+    return [{gpus.VISIBLE: share} if visible else {} for share in shares]
+
+
+def _free_gpus(workers: int) -> list[str]:
+    every = nvidia.gpus()
+    free = [gpu.uuid for gpu in every if not gpu.is_busy]
+    gpus.leave_out([gpu for gpu in every if gpu.is_busy], free=len(free), needed=workers)
+    # That the free ones do not divide evenly is no mistake of the user's.
+    return free if len(free) == len(every) else free[: len(free) // workers * workers]

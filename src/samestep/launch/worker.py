@@ -42,6 +42,7 @@ class Worker:
                 f"Cannot run {command[0]!r}: {error.strerror}. Put a whole command after --, "
                 "such as `-- python train.py`."
             ) from error
+        self.pid = self._process.pid
         assert self._process.stdout and self._process.stderr
         prefix = f"[worker {index}] ".encode()
         # The chief's stdout is the job's result, so whatever reads it gets it untouched.
