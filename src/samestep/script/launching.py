@@ -3,21 +3,29 @@
 Until then the script can set the environment variables that TensorFlow and Keras read on import.
 """
 
-import builtins
 import importlib
 import importlib.util
 import os
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from samestep.compat import patching
 from samestep.errors import InputError, SamestepError
 from samestep.script import seeds
 
 _OUR_FOLDER = str(Path(__file__).parents[1]) + os.sep
+# samestep's own two doors import TensorFlow too, and must be whole before they are used.
+_FRAMEWORKS = (
+    "tensorflow",
+    "keras",
+    "tf_keras",
+    "samestep.script.enabling",
+    "samestep.trainer.trainer",
+)
 
 
 def run(
@@ -34,8 +42,8 @@ def run(
         raise InputError(f"{script} is a notebook. In its first cell, call samestep.enable().")
     options = {**options, "directory": options["directory"] and options["directory"].absolute()}
     seeds.choose(options["directory"])
-    _after_importing_tensorflow(
-        lambda: importlib.import_module("samestep.script.enabling").enable(**options)
+    patching.after_first_import(
+        _FRAMEWORKS, lambda: importlib.import_module("samestep.script.enabling").enable(**options)
     )
     try:
         if as_module:
@@ -51,28 +59,6 @@ def run(
         _print_traceback(error)
         return 1
     return 0
-
-
-def _after_importing_tensorflow(action: Callable[[], None]) -> None:
-    """Act when the first `import` of TensorFlow or Keras, in the script or its modules, returns."""
-    stock, importing = builtins.__import__, False
-
-    def watching(name: str, *args: Any, **kwargs: Any) -> Any:
-        nonlocal importing
-        if importing or name.partition(".")[0] not in ("tensorflow", "keras", "tf_keras"):
-            return stock(name, *args, **kwargs)
-        importing = True
-        try:
-            module = stock(name, *args, **kwargs)
-        except BaseException:
-            importing = False
-            raise
-        if builtins.__import__ is watching:
-            builtins.__import__ = stock
-        action()
-        return module
-
-    builtins.__import__ = watching
 
 
 def _print_traceback(error: BaseException) -> None:
