@@ -10,8 +10,7 @@ import keras
 import tensorflow as tf
 
 from samestep import callers
-from samestep.cluster import devices as local_devices
-from samestep.cluster import topology
+from samestep.cluster import mesh, topology
 from samestep.compat import patching, scripts
 from samestep.errors import InputError
 from samestep.kernels import batch_norm, fused_optimizers
@@ -70,13 +69,9 @@ def enable(
             f"out. Use at most {virtual_devices} devices."
         )
 
-    if virtual_devices:
-        local_devices.make_kernels_repeatable()
-    local_devices.prepare(devices)
+    mesh.prepare(devices, repeatable=bool(virtual_devices))
     seed = seeds.choose(folder)
     session = Session(devices, virtual_devices, folder, seed)
-    if len(topology.from_environment().addresses) > 1:
-        session.placement  # noqa: B018 (workers must meet before TensorFlow's runtime starts)
     if seed is not None:
         tf.random.set_seed(seed)
     _enabled_with = devices, folder, virtual_devices, shard_optimizer
