@@ -40,6 +40,7 @@ class Workers:
         self.count = len(layout.addresses)
         self.is_chief = layout.rank == 0
         self.name = layout.name
+        self.meetings_begun = self.meetings_ended = 0  # How far this worker has come.
         self._group = Group(self.count, local=self.count == 1)
         self._sums: dict[tf.TensorSpec, Callable[[np.ndarray], tf.Tensor]] = {}
 
@@ -84,6 +85,7 @@ class Workers:
         if self.count == 1:
             yield
             return
+        self.meetings_begun += 1
         try:
             with watchdog.watching(way_out=way_out):
                 yield
@@ -92,6 +94,8 @@ class Workers:
                 f"{self.name(self.rank)} lost another worker: {first_line(error)} "
                 "Run the same command again to resume from the last checkpoint."
             ) from None
+        finally:
+            self.meetings_ended += 1
 
     def _sum(self, value: np.ndarray) -> np.ndarray:
         if self.count == 1:
