@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from samestep.trainer.trainer import Trainer
     from samestep.trainer.verify import verify
 
+__version__ = "0.1.0"
+
 __all__ = [
     "InputError",
     "SamestepError",

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from samestep.cluster import gpus
 from samestep.errors import InputError
 from samestep.formats import workbooks
 from samestep.storage import remote, working_copy
@@ -70,11 +71,26 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
+def _choose_gpus(numbers: str | None) -> str | None:
+    """Parsing comes before TensorFlow starts, which is when GPUs can still be chosen."""
+    gpus.choose(numbers)
+    return numbers
+
+
 Devices = Annotated[
     int | None,
     count(
         "The number of GPUs to use on this worker. With no GPU, the number of logical CPU devices.",
         "all GPUs, else 1",
+    ),
+]
+Gpus = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LIST",
+        callback=_choose_gpus,
+        help="The GPUs to use, by their numbers in nvidia-smi, as in 2,3.",
+        show_default="all that other processes have not largely filled",
     ),
 ]
 Encoding = Annotated[
@@ -84,6 +100,12 @@ Encoding = Annotated[
         callback=_known_encoding,
         help="The encoding of text files, and of the file names in a zip, such as cp1251.",
         show_default="detected",
+    ),
+]
+Quiet = Annotated[
+    bool,
+    typer.Option(
+        "--quiet", "-q", help="Print only the result, warnings and errors.", show_default="off"
     ),
 ]
 ShardOptimizer = Annotated[

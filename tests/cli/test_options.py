@@ -1,6 +1,7 @@
 """The command line as a whole: its start, its help, and the options that recipes declare."""
 
 import inspect
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+import samestep
 from samestep import recipes
 from samestep.cli import signatures
 from samestep.cli.main import build_app
@@ -35,6 +37,30 @@ def test_every_option_says_what_it_is_and_its_default(words):
             assert parameter.default is not None or isinstance(parameter.show_default, str), (
                 parameter.name
             )
+
+
+@pytest.mark.parametrize("words", ["-h", "train text -h", "serve -h", "run -h", "check -h"])
+def test_short_help(words):
+    result = CliRunner().invoke(build_app(), words.split())
+    assert (result.exit_code, result.stdout[:6]) == (0, "Usage:")
+
+
+def test_the_version():
+    assert CliRunner().invoke(build_app(), ["--version"]).stdout.split() == [
+        "samestep",
+        samestep.__version__,
+    ]
+
+
+def test_the_shell_completes_commands_and_options():
+    def complete(line):
+        asking = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        environment = os.environ | asking | {"_SAMESTEP_COMPLETE": "complete_bash"}
+        command = [sys.executable, "-m", "samestep"]
+        return subprocess.check_output(command, env=environment, text=True).split()
+
+    assert complete("samestep ex") == ["export"]
+    assert complete("samestep train text --lab") == ["--label-column"]
 
 
 @pytest.mark.parametrize("name", recipes.NAMES)

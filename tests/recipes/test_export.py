@@ -80,7 +80,8 @@ def exported(data, tmp_path_factory):
 
 
 def predict(run, inputs, **options):
-    return recipes.module(run.recipe, "recipe").predict(run, inputs, None, None, **options)
+    found = recipes.module(run.recipe, "recipe").predict(run, inputs, None, None, **options)
+    return [prediction.values for prediction in found]
 
 
 def served(serving, export, instances):

@@ -119,8 +119,8 @@ def test_class_folders_train_and_rows_in_both_splits_are_counted(tmp_path):
         (tmp_path / "news" / label / f"{number}.txt").write_text(words, encoding="utf-8")
     validation = table(tmp_path / "v.csv", [*rows(2), *rows(4, seed=1)])
     flags = "--out", tmp_path / "run", "--validation", validation, "--steps", 1
-    printed = samestep("train", "text", tmp_path / "news", *flags).stdout
-    assert dict(map(str.split, printed.splitlines()))["in_both_splits"] == "2"
+    done = samestep("train", "text", tmp_path / "news", *flags, "--quiet", "--format", "json")
+    assert (json.loads(done.stdout)["in_both_splits"], done.stderr) == (2, "")
 
 
 def test_another_job_leaves_the_tokenizer_as_it_was(run, tmp_path):

@@ -192,7 +192,7 @@ def test_cors_is_off_until_asked_for(client, serving, kitchen):
     )
 )
 def test_any_array_survives_the_codec_exactly(array):
-    written = json.loads(replies.columns({"y": array}))["outputs"]
+    written = json.loads("".join(replies.columns({"y": array})))["outputs"]
     np.testing.assert_array_equal(np.array(written, array.dtype), array, strict=True)
     document = codec.parse(json.dumps({"inputs": array.tolist()}).encode())
     read = codec.predict_inputs(document, {"x": array.dtype.name})["x"]

@@ -3,7 +3,9 @@ import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 from samestep.errors import InputError
 from samestep.serve import versions
@@ -70,6 +72,37 @@ def test_an_unloaded_version_is_freed_and_a_lost_folder_unloads_nothing(put_vers
     shutil.rmtree(tmp_path / "m")
     assert "cannot list" in model.refresh()[0]
     assert model.find(None, None)[0] == 2
+
+
+def test_a_version_that_was_loaded_half_copied_is_not_kept(tmp_path, monkeypatch):
+    (tmp_path / "words.txt").write_text("a\nb\nc\n")
+    module = tf.Module()
+    words = tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1)
+    module.table = tf.lookup.StaticHashTable(words, -1)
+    lookup = tf.function(lambda x: module.table[x], [tf.TensorSpec([], tf.string)])
+    tf.saved_model.save(module, str(tmp_path / "m/1"), lookup)
+    settings = Settings(file_system_poll_wait_seconds=0)
+    model = versions.Model(ModelConfig("m", tmp_path / "m"), settings, Metrics())
+
+    def after_a_poll():
+        model.refresh()
+        number, servable = model.find(None, None)
+        outputs = servable.signature("serving_default")({"x": np.array(b"c", object)})
+        return number, int(outputs["output_0"])
+
+    assert after_a_poll() == (1, 2)
+    copy = shutil.copytree(tmp_path / "m/1", tmp_path / "m/2") / "assets/words.txt"
+    copy.write_text("a\n")
+    with monkeypatch.context() as patch:  # The copy goes on while the version loads.
+        load = versions.Servable
+        patch.setattr(versions, "Servable", lambda *a: (load(*a), copy.write_text("a\nb\n"))[0])
+        assert after_a_poll() == (1, 2)
+    assert after_a_poll() == (2, -1)  # A stalled copy looks like a finished one.
+    copy.write_text("a\nb\nc\n")
+    assert after_a_poll() == (2, 2)
+    loaded = model.find(None, None)[1]
+    model.refresh()
+    assert model.find(None, None)[1] is loaded
 
 
 def test_retries_are_counted(tmp_path, monkeypatch):

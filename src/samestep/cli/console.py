@@ -10,14 +10,12 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Annotated, Any
 
 import typer
 
-from samestep.arguments import existing_run_folder
 from samestep.recipes.prediction import Prediction
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
@@ -36,12 +34,6 @@ class RowFormat(enum.StrEnum):
 
 FormatOption = Annotated[
     Format, typer.Option("--format", help="Print the result as text, or as JSON for a program.")
-]
-RunArgument = Annotated[
-    Path,
-    typer.Argument(
-        parser=existing_run_folder, help="The run folder: the --out of `samestep train`."
-    ),
 ]
 
 
@@ -92,9 +84,10 @@ def _print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
 
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
-            return json.dumps(_finite(value)) if isinstance(value, list) else value
+            return value
         return _never_a_formula(printable(value) if sys.stdout.isatty() else value)
 
+    rows = [dict(_flattened(row.items())) for row in rows]
     names = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
     writer = csv.writer(text)
@@ -102,6 +95,15 @@ def _print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
     writer.writerows([cell(row.get(name)) for name in names] for row in rows)
     sys.stdout.flush()
     sys.stdout.buffer.write(text.getvalue().encode(errors="replace"))
+
+
+def _flattened(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """A column for each entry of a list: outputs_0, outputs_1, ..."""
+    for name, value in items:
+        if isinstance(value, list):
+            yield from _flattened((f"{name}_{n}", entry) for n, entry in enumerate(value))
+        else:
+            yield name, value
 
 
 def print_json(value: Any) -> None:

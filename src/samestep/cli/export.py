@@ -1,4 +1,4 @@
-"""`samestep export RUN MODEL_DIR`."""
+"""`samestep export MODEL MODEL_DIR`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from samestep import arguments
-from samestep.cli import console
+from samestep.cli import models
 from samestep.cluster.settings import prepare_to_serve
 
 
@@ -15,7 +15,7 @@ def register(app: typer.Typer) -> None:
 
 
 def export(
-    run: console.RunArgument,
+    model: models.ModelArgument,
     model_dir: Annotated[
         Path,
         typer.Argument(
@@ -30,7 +30,19 @@ def export(
             help="The model's name in the server's URLs.", show_default="the folder's name"
         ),
     ] = None,
+    modules: models.Modules = None,
+    example: Annotated[
+        Path | None,
+        typer.Option(
+            parser=arguments.data_path,
+            help="For a model of your own, a .npy or .npz file or a table with rows that it takes. "
+            "The export is checked on the first of them.",
+            show_default="made-up rows",
+        ),
+    ] = None,
+    quiet: arguments.Quiet = False,
 ) -> None:
-    """Export a trained model as a SavedModel for TensorFlow Serving, with its preprocessing."""
+    """Export a trained model as a SavedModel for TensorFlow Serving, and check its outputs."""
     prepare_to_serve()
-    print(console.load("samestep.recipes.export").export_run(run, model_dir, name))
+    exported = models.export(model, model_dir, name, modules, example)
+    print(exported.path if quiet else exported)

@@ -4,9 +4,11 @@ import io
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+import samestep
 from samestep.cli import (
     check,
     compare,
@@ -28,11 +30,11 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         help="TensorFlow training whose result does not depend on the number of devices.",
         no_args_is_help=True,
-        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for command in (
         run,
         demo,
@@ -48,6 +50,22 @@ def build_app() -> typer.Typer:
     ):
         command.register(app)
     return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"samestep {samestep.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

@@ -1,14 +1,19 @@
 """`samestep serve`, with the flags of `tensorflow_model_server`."""
 
+import contextlib
+import logging
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from samestep.cli import console
+from samestep import arguments
+from samestep.cli import console, models
 from samestep.cluster.settings import prepare_to_serve
 from samestep.errors import InputError
+from samestep.serve import config
 from samestep.serve.config import Settings
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
@@ -45,18 +50,33 @@ def _flag(name: str, text: str, **options: Any) -> Any:
 
 
 def serve(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]",
+            help="A folder that `samestep export` wrote. Or a .keras file, an .h5 file or a run "
+            "folder, which is first exported to a temporary folder.",
+        ),
+    ] = None,
+    modules: models.Modules = None,
+    quiet: arguments.Quiet = False,
     model_base_path: Annotated[
         str | None,
         _flag(
             "model_base_path",
             "The folder that holds the model's numbered versions, such as 1/saved_model.pb: a "
-            "local path, or an s3:// or gs:// URL. Required unless --model_config_file is given.",
+            "local path, or an s3:// or gs:// URL. Give this, MODEL or --model_config_file.",
             metavar="FOLDER",
         ),
     ] = None,
     model_name: Annotated[
-        str, _flag("model_name", "The name by which clients ask for the model.")
-    ] = Settings.model_name,
+        str | None,
+        _flag(
+            "model_name",
+            "The name by which clients ask for the model.",
+            show_default="MODEL's name without its extension, else default",
+        ),
+    ] = None,
     rest_api_port: Annotated[
         int,
         _flag(
@@ -181,6 +201,14 @@ def serve(
             min=1,
         ),
     ] = Settings.max_body_bytes,
+    max_reply_bytes: Annotated[
+        int,
+        _flag(
+            "max_reply_bytes",
+            "The largest reply, in bytes, both as the model's outputs and as JSON.",
+            min=1,
+        ),
+    ] = Settings.max_reply_bytes,
     max_queued_requests: Annotated[
         int,
         _flag(
@@ -240,11 +268,38 @@ def serve(
         ),
     ] = 0,
 ) -> None:
-    """Serve SavedModels with TensorFlow Serving's REST and gRPC APIs."""
-    settings = Settings(**locals())
+    """Serve models with TensorFlow Serving's REST and gRPC APIs."""
+    flags = {name: value for name, value in locals().items() if hasattr(Settings, name)}
     from samestep.serve import listeners, logs
 
-    with listeners.prepare(settings) as bound:
-        logs.log_to_stderr()
+    if model is not None and (model_base_path or model_config_file):
+        raise InputError("Give only one of MODEL, --model_base_path and --model_config_file.")
+    trained = _trained_model(model)
+    if modules and trained is None:
+        raise InputError("--module has no effect on a model that is already exported.")
+    name = model_name or (_name_of(model) if model else Settings.model_name)
+    with contextlib.ExitStack() as stack:
+        folder = model or model_base_path
+        if trained is not None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="samestep-model-"))
+        flags.update(model_name=name, model_base_path=folder)
+        settings = Settings(**flags)
+        bound = stack.enter_context(listeners.prepare(settings))
+        logs.log_to_stderr(logging.WARNING if quiet else logging.INFO)
         prepare_to_serve()
+        if trained is not None:
+            models.export(trained, Path(str(folder)), None, modules)
         console.load("samestep.serve.server").serve(settings, bound)
+
+
+def _trained_model(model: str | None) -> Path | None:
+    """MODEL, if it has to be exported first."""
+    if model is not None and models.is_trained_model(model):
+        return arguments.existing_run_folder(model)
+    return None
+
+
+def _name_of(model: str) -> str:
+    """As `samestep export` names a model, so that the name needs no quoting in a URL."""
+    path = Path(model).absolute()
+    return config.plain_name(path.stem if path.is_file() else path.resolve().name)

@@ -27,12 +27,13 @@ def _command(recipe: str) -> signatures.Command:
         for parameter in signatures.parameters_of(TrainingOptions)
     ]
 
-    def command(**given: Any) -> None:
+    def command(output: console.FormatOption = console.Format.text, **given: Any) -> None:
         options = TrainingOptions(**{option.name: given.pop(option.name) for option in common})
         if options.epochs and options.steps:
             raise typer.BadParameter("give --epochs or --steps, not both")
         console.start_tensorflow()
         if figures := recipes.module(recipe, "recipe").train(options, **given):
-            console.print_figures(figures, console.Format.text)
+            console.print_figures(figures, output)
 
-    return signatures.with_parameters(command, common + signatures.declared(recipe, "train"))
+    own = signatures.declared(recipe, "train")
+    return signatures.with_parameters(command, common + own + signatures.parameters_of(command))

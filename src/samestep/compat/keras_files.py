@@ -1,4 +1,4 @@
-"""Load a `.keras` file that a newer Keras wrote, if it uses none of the newer features."""
+"""Load a Keras 3 file, also one that a newer Keras wrote if it uses none of the newer features."""
 
 import inspect
 import json
@@ -13,12 +13,18 @@ import keras
 _MODULES = {"keras.layers": keras.layers, "keras.initializers": keras.initializers}
 
 
-def load_model(path: Path) -> keras.Model:
+def load_model(
+    path: Path, custom_objects: dict[str, Any] | None = None, *, compiled: bool = False
+) -> keras.Model:
     """Load in safe mode. Keras stores every argument, even those that older versions refuse."""
+    # Keras writes these names into an .h5 file, and then fails to find them.
+    known = {name: keras.losses.get(name) for name in ("mse", "mae", "mape", "msle")}
+    custom = (custom_objects or {}) if zipfile.is_zipfile(path) else known | (custom_objects or {})
     try:
-        return keras.saving.load_model(path, compile=False, safe_mode=True)
+        return keras.saving.load_model(path, custom, compile=compiled, safe_mode=True)
     except TypeError:
-        pass
+        if not zipfile.is_zipfile(path):
+            raise
     with tempfile.TemporaryDirectory() as folder:
         older = Path(folder, "model.keras")
         with zipfile.ZipFile(path) as source, zipfile.ZipFile(older, "w") as copy:
@@ -27,7 +33,7 @@ def load_model(path: Path) -> keras.Model:
             for name in set(source.namelist()) - {"config.json"}:
                 with source.open(name) as old, copy.open(name, "w", force_zip64=True) as new:
                     shutil.copyfileobj(old, new)
-        return keras.saving.load_model(older, compile=False, safe_mode=True)
+        return keras.saving.load_model(older, custom, compile=compiled, safe_mode=True)
 
 
 def _without_unknown_arguments(stored: dict[str, Any]) -> dict[str, Any]:

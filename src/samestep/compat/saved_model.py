@@ -9,6 +9,9 @@ from tensorflow.python.util import deprecation
 
 SavedModel = saved_model_pb2.SavedModel
 
+CUDNN_SWITCHES = ("use_cudnn", "_could_use_gpu_kernel")
+"""The attributes that let a GRU or an LSTM use cuDNN, in Keras 3 and in Keras 2."""
+
 # Sessions and their loader are deprecated in Python, but a user can do nothing about it.
 without_deprecation_notes = deprecation.silence
 
@@ -31,6 +34,11 @@ def session_callable(
     return session._make_callable_from_options(options)
 
 
+def is_layer(value: Any) -> bool:
+    """Whether this is a layer or a model, of either Keras."""
+    return hasattr(type(value), "_flatten_layers")
+
+
 def layers_within(owner: Any) -> list[Any]:
     """A Keras layer and all the layers inside it. Anything else has none."""
-    return owner._flatten_layers() if hasattr(owner, "compute_dtype") else []
+    return owner._flatten_layers() if is_layer(owner) else []

@@ -10,11 +10,11 @@ from typing import Any
 
 from samestep.errors import InputError
 from samestep.serve.codec import Arrays
+from samestep.serve.config import PLAIN_NAME, plain_name
 from samestep.storage.remote import Folder
 
 _REQUEST_FILE = "assets.extra/request.json"
 _LONGEST_INLINE_BODY = 200
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 SERVING_TAG = "2.20.0"
 
@@ -86,8 +86,8 @@ class Export:
 def model_name(directory: Path, name: str | None) -> str:
     """A name that needs no quoting in a URL, a Dockerfile or a shell."""
     if name is None:
-        return "-".join(_NAME.findall(directory.resolve().name)) or "model"
-    if not _NAME.fullmatch(name):
+        return plain_name(directory.resolve().name)
+    if not PLAIN_NAME.fullmatch(name):
         raise InputError(
             f"The model's name {name!r} must begin with a letter or a digit, and may hold only "
             "those, '_', '.' and '-'."
@@ -132,7 +132,9 @@ def _is_unedited(text: str, template: str) -> bool:
     comment = "# Choose a tag at least as new as the TensorFlow that exported the model.\n"
     earlier = re.sub(r"# To use another .*\n", comment if template is _DOCKERFILE else "", template)
     forms = template.format(name="\0", tag=SERVING_TAG), earlier.format(name="\0", tag="latest")
-    return any(re.fullmatch(re.escape(form).replace("\0", _NAME.pattern), text) for form in forms)
+    return any(
+        re.fullmatch(re.escape(form).replace("\0", PLAIN_NAME.pattern), text) for form in forms
+    )
 
 
 def _jsonable(value: Any, name: str) -> Any:

@@ -118,7 +118,7 @@ def _check_answers(
         for request, wanted in zip(requests, expected, strict=True):
             document = codec.parse(deployment.request_body(request).encode())
             outputs = signature(codec.predict_inputs(document, signature.input_dtypes))
-            replies.columns(outputs)
+            "".join(replies.columns(outputs))  # It fails on what JSON cannot carry.
             outputs = endpoint.comparable(outputs)
             for key in wanted.keys() - random:
                 if difference := _difference(outputs[key], wanted[key], tolerance):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from samestep.compat import text_ops
-from samestep.compat.saved_model import SavedModel, layers_within
+from samestep.compat.saved_model import CUDNN_SWITCHES, SavedModel, layers_within
 from samestep.errors import InputError
 from samestep.exporting import names
 from samestep.exporting.endpoint import Endpoint
@@ -27,14 +27,15 @@ _DISTRIBUTED_OPS = ("Collective", "Nccl")
 def without_cudnn(owners: Sequence[Any]) -> Iterator[None]:
     """While a GPU is visible, Keras runs a GRU or LSTM as a cuDNN op, which has no CPU kernel."""
     layers = (layer for owner in owners for layer in layers_within(owner))
-    before = {layer: layer.use_cudnn for layer in layers if hasattr(layer, "use_cudnn")}
+    switches = [(one, name) for one in layers for name in CUDNN_SWITCHES if hasattr(one, name)]
+    before = [getattr(layer, name) for layer, name in switches]
     try:
-        for layer in before:
-            layer.use_cudnn = False
+        for layer, name in switches:
+            setattr(layer, name, False)
         yield
     finally:
-        for layer, setting in before.items():
-            layer.use_cudnn = setting
+        for (layer, name), setting in zip(switches, before, strict=True):
+            setattr(layer, name, setting)
 
 
 def save(endpoint: Endpoint, path: Path, aliases: Mapping[str, str]) -> list[Any]:

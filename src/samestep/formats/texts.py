@@ -107,7 +107,7 @@ def read_column(
 ) -> list[Input]:
     """The texts of a table that need not have labels. `trained_on` is the column of training."""
     table, column = _open_to_predict(path, column, trained_on, header, encoding)
-    index = _text_column(table, None) if column is None else table.find(column, "--text-column")
+    index = find_text_column(table, None) if column is None else table.find(column, "--text-column")
     return _inputs(table, index)
 
 
@@ -158,7 +158,7 @@ def _text_and_label(
     _need_two_columns(table, "a text and a label")
     label = None if label_column is None else table.find(label_column, "--label-column")
     text = (
-        _text_column(table, label)
+        find_text_column(table, label)
         if text_column is None
         else table.find(text_column, "--text-column")
     )
@@ -167,7 +167,7 @@ def _text_and_label(
     return text, _label_column(table, text) if label is None else label
 
 
-def _text_column(table: Columns, label: int | None) -> int:
+def find_text_column(table: Columns, label: int | None) -> int:
     """The column that is named like a text, or else holds by far the longest cells."""
     named = [index for index in table.named(columns.TEXT_NAMES) if index != label]
     if len(named) == 1:

@@ -18,7 +18,6 @@ from sklearn import datasets
 from samestep.cluster import mesh
 from samestep.errors import SamestepError
 from samestep.recipes.image import recipe as image
-from samestep.recipes.job import say
 from samestep.recipes.options import TrainingOptions
 from samestep.trainer.job import building
 from samestep.trainer.verify import drift, verify
@@ -30,14 +29,14 @@ STEPS = 5
 
 def run(out: Path) -> dict[str, Any]:
     tf.config.set_visible_devices([], "GPU")  # So that it runs alike on every machine.
-    say(f"Running a plain Keras script under `samestep run`, on 1 and on {DEVICES} devices.")
+    _say(f"Running a plain Keras script under `samestep run`, on 1 and on {DEVICES} devices.")
     scripts = {count: _start_script(count) for count in (1, DEVICES)}
     digests = {count: _digest_from(process) for count, process in scripts.items()}
     devices = mesh.connect(DEVICES).devices
     digits = datasets.load_digits()
     x, y = digits.data[: BATCH * STEPS] / 16, digits.target[: BATCH * STEPS]
 
-    say(f"Training {STEPS} steps in float64 on 1 and {DEVICES} devices: samestep, then stock fit.")
+    _say(f"Training {STEPS} steps in float64 on 1 and {DEVICES} devices: samestep, then stock fit.")
     job: dict[str, Any] = {
         "model": _model,
         "optimizer": _optimizer,
@@ -47,13 +46,17 @@ def run(out: Path) -> dict[str, Any]:
     start, one = _stock_fit(x, y, contextlib.nullcontext())
     _, many = _stock_fit(x, y, tf.distribute.MirroredStrategy(list(devices)).scope())
 
-    say(f"Training a classifier of the digits on {DEVICES} devices.")
+    _say(f"Training a classifier of the digits on {DEVICES} devices.")
     with tempfile.TemporaryDirectory() as folder:
         _write_idx(Path(folder, "digits-images-idx3-ubyte"), digits.images * 255 / 16)
         _write_idx(Path(folder, "digits-labels-idx1-ubyte"), digits.target)
         options = TrainingOptions(Path(folder), out, devices=DEVICES, batch_size=BATCH, epochs=6)
         figures = image.train(options, model="cnn", width=16, augment="none") or {}
     return {"drift": ours, "stock_drift": drift(start, one, many), "digests": digests, **figures}
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def _start_script(devices: int) -> subprocess.Popen[str]:
@@ -71,7 +74,7 @@ def _digest_from(process: subprocess.Popen[str]) -> str:
     printed, notes = process.communicate()
     if process.returncode:
         raise SamestepError(f"The demo's script failed. Run `samestep doctor`.\n{notes}")
-    say(notes.splitlines()[-1])
+    _say(notes.splitlines()[-1])
     return printed.strip()
 
 

@@ -98,6 +98,7 @@ class Job:
             callbacks=[*callbacks, divergence],
             stop_after=self.options.stop_after,
             profile=self.options.profile,
+            verbose=not self.options.quiet,
         )
         if trainer.is_chief:
             self._divergence_note = divergence.review(runs.read_metrics(self.options.out))
@@ -121,12 +122,15 @@ class Job:
             ],
         )
         working_copy.upload(out)
-        say(working_copy.with_urls(f"Wrote {out / 'model.keras'} and {out / 'report.html'}."))
+        say(
+            self.options,
+            working_copy.with_urls(f"Wrote {out / 'model.keras'} and {out / 'report.html'}."),
+        )
 
 
-def say(text: str) -> None:
+def say(options: TrainingOptions, text: str) -> None:
     """Print a line of progress, on the chief only."""
-    if topology.is_chief():
+    if topology.is_chief() and not options.quiet:
         print(text, file=sys.stderr, flush=True)
 
 

@@ -10,6 +10,8 @@ import typer
 from samestep.arguments import (
     Devices,
     Encoding,
+    Gpus,
+    Quiet,
     ShardOptimizer,
     VirtualDevices,
     count,
@@ -45,6 +47,7 @@ class TrainingOptions:
         typer.Option(parser=data_path, help="Validation data, in the same form as DATA."),
     ] = None
     devices: Devices = None
+    gpus: Gpus = None
     batch_size: Annotated[
         int | None, count("The number of examples in a step, over all devices and workers.")
     ] = None
@@ -108,6 +111,7 @@ class TrainingOptions:
         ),
     ] = False
     encoding: Encoding = None
+    quiet: Quiet = False
 
 
 def _column(holds: str) -> typer.models.OptionInfo:

@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 
-from samestep import recipes
 from samestep.compat import keras_files
 from samestep.errors import InputError
 from samestep.runs.description import read_description
@@ -29,13 +28,7 @@ class Run:
     @classmethod
     def open(cls, path: Path) -> "Run":
         working_copy.fetch(path)
-        job = read_description(path)["job"]
-        if job.get("settings", {}).get("recipe") not in recipes.NAMES:
-            raise InputError(
-                f"{path} was not made by `samestep train`, so its inputs are not known. In Python, "
-                f"load {path / 'model.keras'} with keras.saving.load_model."
-            )
-        return cls(path, job)
+        return cls(path, read_description(path)["job"])
 
     @property
     def settings(self) -> dict[str, Any]:

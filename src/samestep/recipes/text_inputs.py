@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import InputError
-from samestep.formats import contents, tables, texts
+from samestep.formats import contents, tables, text_folders, texts
 from samestep.formats.texts import Input
 from samestep.recipes.run import Run
 from samestep.storage.files import local_path, url_scheme
@@ -43,6 +43,13 @@ def gather(
         else:
             raise InputError("One of the inputs is empty. Give a text, a .txt file or a table.")
     return found
+
+
+def whole_files(path: Path, encoding: str | None) -> list[Input]:
+    """A .txt file as one text, or those of a folder or a zip."""
+    if text_folders.is_collection(path):
+        return [Input(text, file=name) for name, text in text_folders.read_all(path, encoding)]
+    return [Input("\n".join(texts.read_lines(path, encoding)), file=str(path))]
 
 
 def _is_path(given: str) -> bool:

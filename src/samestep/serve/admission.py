@@ -1,4 +1,4 @@
-"""The limits on how many requests, and how many bytes of them, the server holds at once."""
+"""The limits on the requests, and the bytes of requests and replies, that the server holds."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ from samestep.serve.config import Settings
 from samestep.serve.status import Code, RequestError
 
 HELD_BODIES = 8
-"""All requests together may hold this many times `max_body_bytes`."""
+"""All requests together may hold this many times `max_body_bytes`, and their replies this many
+times `max_reply_bytes`."""
 
 SMALL_BYTES = 1 << 16
-"""A request up to this size is admitted even while large ones use up all of those bytes."""
+"""A request or a reply up to this size is admitted even while large ones use up those bytes."""
 
 
 class Admission:
@@ -20,6 +21,7 @@ class Admission:
         self._settings = settings
         self._requests = 0
         self._bytes = 0
+        self._reply_bytes = 0
 
     @contextlib.contextmanager
     def request(self, size: int) -> Iterator[None]:
@@ -38,6 +40,18 @@ class Admission:
         finally:
             self._requests -= 1
             self.add_bytes(-size)
+
+    @contextlib.contextmanager
+    def reply(self, size: int) -> Iterator[None]:
+        """Count a reply of `size` bytes that waits to be encoded or read, until the block ends."""
+        room = HELD_BODIES * self._settings.max_reply_bytes - self._reply_bytes
+        if size > max(room, SMALL_BYTES):
+            raise _busy(f"{HELD_BODIES} times --max_reply_bytes")
+        self._reply_bytes += size
+        try:
+            yield
+        finally:
+            self._reply_bytes -= size
 
     def add_bytes(self, count: int) -> None:
         self._bytes += count

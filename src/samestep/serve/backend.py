@@ -7,11 +7,12 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from samestep.serve import replies
 from samestep.serve.admission import Admission
-from samestep.serve.batching import Runner
+from samestep.serve.batching import Runner, count_rows
 from samestep.serve.codec import Arrays
 from samestep.serve.config import Settings
 from samestep.serve.metrics import Metrics
@@ -25,6 +26,7 @@ T = TypeVar("T")
 _INLINE_COST = 1 << 16
 _HIGH_COST = 1 << 22
 _DEADLINE_SLACK_SECONDS = 0.05
+_TRIAL_ROWS = 3
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Call:
     entrypoint: str
     api: str = ""
     model_name: str = ""
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """What counts against the server's limits until the call ends."""
 
 
 class Backend:
@@ -69,7 +73,8 @@ class Backend:
         seconds_left = math.inf if seconds_left is None else seconds_left
         try:
             async with asyncio.timeout(min(limit_ms / 1000, seconds_left)):
-                yield call
+                with call.held:
+                    yield call
         except RequestError as error:
             code = error.code
             raise
@@ -98,11 +103,34 @@ class Backend:
 
     async def run(self, call: Call, signature: Signature, inputs: Arrays) -> Arrays:
         start = time.perf_counter()
+        await self._refuse_large_reply(signature, inputs)
         outputs = await self._runner.run(signature, inputs)
+        size = replies.size_of(outputs)
+        replies.require_size(size, self.settings.max_reply_bytes)
+        call.held.enter_context(self.admission.reply(size))
         # TensorFlow Serving calls its runtime of sessions TF1, whatever version saved the model.
         latency = self.metrics.runtime_latency.labels(call.model_name, call.api.title(), "TF1")
         latency.observe(1e6 * (time.perf_counter() - start))
         return outputs
+
+    async def _refuse_large_reply(self, signature: Signature, inputs: Arrays) -> None:
+        """Refuse a request of too many rows before the model takes the memory for its outputs.
+
+        A signature does not say whether an output has a row for each input row. So if the outputs
+        might be too large, the first rows are run alone to find out.
+        """
+        limit, rows = self.settings.max_reply_bytes, count_rows(inputs)
+        if rows <= 2 * _TRIAL_ROWS or signature.largest_likely_reply(inputs) <= limit:
+            return
+        first = {name: array[:_TRIAL_ROWS] for name, array in inputs.items()}
+        try:
+            outputs = await self._runner.run(signature, first)
+        except RequestError:  # The first axis may be something else, such as a sound's samples.
+            return
+        by_row = {
+            name: array for name, array in outputs.items() if array.shape[:1] == (_TRIAL_ROWS,)
+        }
+        replies.require_size(sum(a.nbytes for a in by_row.values()) * rows // _TRIAL_ROWS, limit)
 
     async def convert(self, cost: int, function: Callable[..., T], *arguments: Any) -> T:
         """Decode a request or encode a reply, without keeping other requests waiting.

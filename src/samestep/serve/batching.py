@@ -50,7 +50,7 @@ class Runner:
 
     async def run(self, signature: Signature, inputs: Arrays) -> Arrays:
         loop = asyncio.get_running_loop()
-        rows, now = _rows(inputs), time.perf_counter()
+        rows, now = count_rows(inputs), time.perf_counter()
         if not (self._batching and signature.is_batchable and rows) or is_bulky(inputs):
             return await loop.run_in_executor(self._pool, self._run_alone, signature, inputs, now)
         batch = self._batch_with_room(signature, inputs, rows, self._batching)
@@ -127,14 +127,14 @@ class Runner:
     ) -> list[Arrays | Exception]:
         """Each request's outputs or error. A failed batch is split in two and run again."""
         assert self._batching
-        sizes = [_rows(inputs) for inputs in requests]
+        sizes = [count_rows(inputs) for inputs in requests]
         total = next((n for n in self._batching.allowed_batch_sizes if n >= sum(sizes)), sum(sizes))
         self._metrics.batches.inc()
         self._metrics.input_batch_size.observe(sum(sizes))
         self._metrics.processed_batch_size.observe(total)
         try:
             outputs = signature({name: _join(requests, name, total) for name in requests[0]})
-            if _rows(outputs) == total:
+            if count_rows(outputs) == total:
                 ends = np.cumsum(sizes)
                 return [
                     {name: array[end - size : end] for name, array in outputs.items()}
@@ -151,7 +151,7 @@ class Runner:
         return [result for half in halves for result in self._run_together(signature, half)]
 
 
-def _rows(arrays: Arrays) -> int:
+def count_rows(arrays: Arrays) -> int:
     """The first dimension that the arrays share, or 0."""
     firsts = {len(array) if array.ndim else 0 for array in arrays.values()}
     return firsts.pop() if len(firsts) == 1 else 0

@@ -14,6 +14,8 @@ from samestep.formats.contents import decode
 from samestep.serve import protos, storage
 from samestep.storage import remote
 
+PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
 _MAX_FILE_BYTES = 1 << 22
 _METRICS_PATH = "/monitoring/prometheus/metrics"
 
@@ -67,6 +69,7 @@ class Settings:
     enable_batching: bool = False
     batching_parameters_file: Path | None = None
     max_body_bytes: int = 64 << 20
+    max_reply_bytes: int = 64 << 20
     max_queued_requests: int = 1024
     max_connections: int = 4096
     monitoring_config_file: Path | None = None
@@ -78,7 +81,9 @@ class Settings:
         if (path := self.model_config_file) is not None:
             return models_from_message(_read(path, "ModelServerConfig"), str(path))
         if self.model_base_path is None:
-            raise InputError("Say what to serve, with --model_base_path or --model_config_file.")
+            raise InputError(
+                "Say what to serve: a model, --model_base_path or --model_config_file."
+            )
         return [_checked(ModelConfig(self.model_name, remote.folder(self.model_base_path)))]
 
     def read_metrics_path(self) -> str | None:
@@ -101,6 +106,11 @@ class Settings:
         if not self.enable_batching:
             raise InputError("--batching_parameters_file has no effect without --enable_batching.")
         return _read_batching(path)
+
+
+def plain_name(text: str) -> str:
+    """A name for a model that needs no quoting in a URL, a Dockerfile or a shell."""
+    return "-".join(PLAIN_NAME.findall(text)) or "model"
 
 
 def _checked(model: ModelConfig) -> ModelConfig:

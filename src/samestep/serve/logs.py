@@ -31,11 +31,11 @@ class WithoutRepeats(logging.Filter):
         return is_due
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(level: int = logging.INFO) -> None:
     handler = logging.StreamHandler()
     handler.addFilter(WithoutRepeats())
     for name in ("samestep.serve", "uvicorn", "asyncio", "grpc"):
         logger = logging.getLogger(name)
         logger.addHandler(handler)
         logger.propagate = False
-    logging.getLogger("samestep.serve").setLevel(logging.INFO)
+    logging.getLogger("samestep.serve").setLevel(level)

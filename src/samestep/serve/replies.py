@@ -1,20 +1,51 @@
-"""Arrays to reply bodies, by TensorFlow Serving's JSON rules."""
+"""Arrays to reply bodies, by TensorFlow Serving's JSON rules.
+
+A reply is written in pieces, because a number takes about 150 bytes while it is being formatted.
+"""
 
 import base64
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from http import HTTPStatus
 
 import numpy as np
 
 from samestep.serve import examples
 from samestep.serve.codec import JSON_TYPES, Arrays
-from samestep.serve.status import RequestError
+from samestep.serve.status import Code, RequestError
+
+PIECE_VALUES = 1 << 14
 
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
-def predictions(outputs: Arrays) -> str:
+def size_of(outputs: Arrays) -> int:
+    """The bytes that the outputs take, with those of their strings."""
+    strings = (array.flat for array in outputs.values() if array.dtype == object)
+    return sum(array.nbytes for array in outputs.values()) + sum(sum(map(len, s)) for s in strings)
+
+
+def require_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(
+            f"The reply would be over the limit of {limit} bytes (--max_reply_bytes). Send fewer "
+            "rows in each request.",
+            Code.RESOURCE_EXHAUSTED,
+            HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+        )
+
+
+def encode(pieces: Iterable[str], limit: int) -> bytearray:
+    """The body, which is given up as soon as it passes `limit` bytes."""
+    body = bytearray()
+    for piece in pieces:
+        body += piece.encode()
+        require_size(len(body), limit)
+    return body
+
+
+def predictions(outputs: Arrays) -> Iterator[str]:
     """The reply in row form."""
     if len({array.shape[:1] for array in outputs.values()}) > 1 or not all(
         array.ndim for array in outputs.values()
@@ -24,28 +55,82 @@ def predictions(outputs: Arrays) -> str:
             f"The outputs do not share a first dimension ({shapes}), so they cannot be given as "
             "rows. Send 'inputs' instead of 'instances'."
         )
-    columns = {name: _items(array, name, rank=1) for name, array in outputs.items()}
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    return _object({"predictions": _list(map(_named_if_several, rows))})
+
+    def write(rows: slice) -> Iterator[str]:
+        if rows.stop - rows.start == 1:
+            yield from _tensors({name: array[rows.start, ...] for name, array in outputs.items()})
+            return
+        items = {name: _items(array[rows], name, rank=1) for name, array in outputs.items()}
+        named = (dict(zip(items, row, strict=True)) for row in zip(*items.values(), strict=True))
+        yield ", ".join(map(_named_if_several, named))
+
+    yield '{"predictions": '
+    yield from _rows_in_pieces(list(outputs.values()), write)
+    yield "}"
 
 
-def columns(outputs: Arrays) -> str:
+def columns(outputs: Arrays) -> Iterator[str]:
     """The reply in columnar form."""
-    tensors = {name: _items(array, name, rank=0)[0] for name, array in outputs.items()}
-    return _object({"outputs": _named_if_several(tensors)})
+    yield '{"outputs": '
+    yield from _tensors(outputs)
+    yield "}"
 
 
-def classifications(outputs: Arrays, count: int) -> str:
+def classifications(outputs: Arrays, count: int) -> Iterator[str]:
     """A list of `[label, score]` for each of `count` examples."""
     labels, scores = examples.labels_and_scores(outputs, count)
-    pairs = map(_list, zip(_scalars(labels, "classes"), _scalars(scores, "scores"), strict=True))
-    return _object({"results": _nest(list(pairs), scores.shape, rank=0)[0]})
+
+    def write(rows: slice) -> Iterator[str]:
+        texts = _scalars(labels[rows], "classes"), _scalars(scores[rows], "scores")
+        pairs = list(map(_list, zip(*texts, strict=True)))
+        yield ", ".join(_nest(pairs, scores[rows].shape, rank=1))
+
+    yield '{"results": '
+    yield from _rows_in_pieces([labels, scores], write)
+    yield "}"
 
 
-def regressions(outputs: Arrays, count: int) -> str:
+def regressions(outputs: Arrays, count: int) -> Iterator[str]:
     """A number for each of `count` examples."""
-    values = examples.regression_values(outputs, count)
-    return _object({"results": _list(_scalars(values, "outputs"))})
+    yield '{"results": '
+    yield from _tensor(examples.regression_values(outputs, count).ravel(), "outputs")
+    yield "}"
+
+
+def _rows_in_pieces(
+    arrays: list[np.ndarray], write: Callable[[slice], Iterator[str]]
+) -> Iterator[str]:
+    """A JSON list of the arrays' rows, of which `write` is given as many as fill a piece."""
+    count = min(map(len, arrays), default=0)
+    step = max(1, PIECE_VALUES // max(1, sum(math.prod(array.shape[1:]) for array in arrays)))
+    yield "["
+    for start in range(0, count, step):
+        yield ", " * bool(start)
+        yield from write(slice(start, min(start + step, count)))
+    yield "]"
+
+
+def _tensors(arrays: Arrays) -> Iterator[str]:
+    """One tensor as it is, or several as an object."""
+    is_named = len(arrays) != 1
+    yield "{" * is_named
+    for number, (name, array) in enumerate(arrays.items()):
+        yield ", " * bool(number) + f"{json.dumps(name)}: " * is_named
+        yield from _tensor(array, name)
+    yield "}" * is_named
+
+
+def _tensor(array: np.ndarray, name: str) -> Iterator[str]:
+    def write(rows: slice) -> Iterator[str]:
+        if rows.stop - rows.start == 1:
+            yield from _tensor(array[rows.start, ...], name)
+        else:
+            yield ", ".join(_items(array[rows], name, rank=1))
+
+    if math.prod(filter(None, array.shape)) <= PIECE_VALUES:
+        yield _items(array, name, rank=0)[0]
+    else:
+        yield from _rows_in_pieces([array], write)
 
 
 def _items(array: np.ndarray, name: str, *, rank: int) -> list[str]:

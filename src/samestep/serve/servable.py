@@ -6,6 +6,7 @@ with its `Servable`.
 """
 
 import contextlib
+import math
 import re
 import shutil
 import threading
@@ -47,6 +48,14 @@ class Signature:
         }
         tensors = [*self._inputs.values(), *self._outputs.values()]
         self.is_batchable = bool(self._inputs) and all(map(_has_free_first_axis, tensors))
+        self._bytes_per_row = self._bytes_per_value = 0
+        for info in self._outputs.values() if self.is_batchable else ():
+            sizes = [dim.size for dim in info.tensor_shape.dim]
+            known = tf.as_dtype(info.dtype).size * math.prod(size for size in sizes if size > 0)
+            if sizes.count(-1) == 1:
+                self._bytes_per_row += known
+            else:
+                self._bytes_per_value += known
 
     def __call__(self, inputs: Arrays) -> Arrays:
         try:
@@ -64,6 +73,14 @@ class Signature:
             name: np.asarray(result, object if isinstance(result, bytes) else None)
             for name, result in zip(self._outputs, results, strict=True)
         }
+
+    def largest_likely_reply(self, inputs: Arrays) -> int:
+        """Its bytes, if the outputs' free axes are the inputs'. 0 unless all begin with one."""
+        if not self.is_batchable:
+            return 0
+        rows = max(len(inputs[name]) for name in self._inputs)
+        values = max(inputs[name].size for name in self._inputs)
+        return rows * self._bytes_per_row + values * self._bytes_per_value
 
     def prepare(self) -> None:
         """Optimize the graph now, which otherwise delays the first request."""

@@ -23,9 +23,11 @@ from samestep.serve.config import ModelConfig, Settings
 from samestep.serve.metrics import Metrics
 from samestep.serve.servable import Servable, describe
 from samestep.serve.status import Code, RequestError
-from samestep.storage.remote import Folder
+from samestep.storage.remote import Folder, RemotePath
 
 log = logging.getLogger(__name__)
+
+_STILL_SECONDS = 1.0
 
 
 class VersionStatus(NamedTuple):
@@ -42,7 +44,7 @@ class _Version:
     servable: Servable | None = None
     error: str = ""
     files: frozenset[Hashable] = frozenset()
-    """What the folder held when it failed to load. If that changes, it is tried again."""
+    """What the folder held when it was last loaded or tried. If that changes, it is again."""
     failures: int = 0
     retry_at: float = math.inf
 
@@ -137,20 +139,26 @@ class Model:
     def _load(self, number: int, path: Folder) -> str:
         """Make a version available, or say why it is not."""
         known = self._versions.get(number, _Version("START", path))
-        if known.servable and known.path == path:
+        is_loaded = bool(known.servable) and known.path == path and not known.error
+        if is_loaded and isinstance(path, RemotePath):  # An object appears whole, or not at all.
             return ""
         try:
             files = storage.contents(path)
         except SamestepError as error:
             return str(error)
+        if is_loaded and files == known.files:
+            return ""
         unchanged = bool(known.error) and files == known.files
         if unchanged and time.monotonic() < known.retry_at:
             return known.error
-        # The same number under another base path goes on serving until its successor is ready.
+        # A version that has changed or moved goes on serving until its successor is ready.
         self._set(number, known if known.servable else _Version("LOADING", path))
         start = time.perf_counter()
         try:
-            self._set(number, _Version("AVAILABLE", path, Servable(path, self._settings)))
+            servable = Servable(path, self._settings)
+            seconds = time.perf_counter() - start
+            self._require_unchanged(path, files, seconds)
+            self._set(number, _Version("AVAILABLE", path, servable, files=files))
         except Exception as error:  # A damaged SavedModel can raise nearly anything.
             self._metrics.loads.labels(str(path), "fail").inc()
             failures = known.failures + 1 if unchanged else 1
@@ -166,9 +174,23 @@ class Model:
             self._set(number, failed)
             return failed.error
         self._metrics.loads.labels(str(path), "success").inc()
-        self._metrics.load_latency.labels(str(path)).inc(1e6 * (time.perf_counter() - start))
+        self._metrics.load_latency.labels(str(path)).inc(1e6 * seconds)
         log.info("%s: version %d is available", self.name, number)
+        self._has_just_unloaded |= bool(known.servable)
         return ""
+
+    def _require_unchanged(self, path: Folder, files: frozenset[Hashable], seconds: float) -> None:
+        """Refuse a version that is still being copied. Half a vocabulary loads without an error.
+
+        While another version answers, there is time to watch the files for a little longer.
+        """
+        if isinstance(path, RemotePath):  # Its download was checked.
+            return
+        if self.is_available:
+            wait = min(_STILL_SECONDS, self._settings.file_system_poll_wait_seconds)
+            time.sleep(max(0, wait - seconds))
+        if storage.contents(path) != files:
+            raise ValueError("it changed while it was loaded, so its copy is not finished")
 
     def _unload(self, numbers: set[int]) -> None:
         for number in numbers:

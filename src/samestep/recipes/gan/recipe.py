@@ -55,7 +55,7 @@ def train(
     held_out = options.validation and read(
         options.validation, channels=data.channels, held_out=True
     )
-    say(f"{len(data):,} pictures to train on, at {image_size}x{image_size}.")
+    say(options, f"{len(data):,} pictures to train on, at {image_size}x{image_size}.")
 
     name, peak = job.choose_optimizer(
         "adam", {"sgd": 5e-3, "adam": 5e-4 if image_size <= 64 else 2e-4}

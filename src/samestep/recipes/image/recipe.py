@@ -207,9 +207,10 @@ def _read(
             data.subset, splits.stratified(np.asarray(data.labels), options.seed, data.contents)
         )
     say(
+        options,
         f"{len(data):,} pictures to train on and {len(held_out):,} to validate"
         f"{f' (from {validation})' if validation else ''}, in {len(data.classes)} classes, "
-        f"at {data.size}x{data.size}."
+        f"at {data.size}x{data.size}.",
     )
     return data, held_out or None
 

@@ -117,7 +117,7 @@ def train(
     subtitle = f"{what} on {len(data.texts):,} texts; figures are for {which} ones."
     if in_both:
         overlap = f"{in_both:,} validation text(s) are trained on too, which inflates the scores."
-        say(overlap)
+        say(options, overlap)
         subtitle += f" {overlap}"
     headline = scores.headline() | {"in both splits": in_both}
     job.report(subtitle, headline, [_mistakes(scores, shown), *scores.sections()])
@@ -154,10 +154,9 @@ def predict(
     """Each input is a text, a .txt file of one, a folder of those, or a table of them."""
 
     def read_file(path: Path) -> list[Input]:
-        if text_folders.is_collection(path):
-            return [Input(text, file=name) for name, text in text_folders.read_all(path, encoding)]
-        if contents.suffix(path) == ".txt" and text_column is None:
-            return [Input("\n".join(texts.read_lines(path, encoding)), file=str(path))]
+        is_one_text = contents.suffix(path) == ".txt" and text_column is None
+        if is_one_text or text_folders.is_collection(path):
+            return text_inputs.whole_files(path, encoding)
         trained_on = run.settings["text_column"]
         return texts.read_column(
             path, text_column, trained_on=trained_on, header=header, encoding=encoding
@@ -189,8 +188,9 @@ def read(options: TrainingOptions, columns: dict[str, Any]) -> tuple[list[str], 
             data.subset, splits.stratified(data.labels, options.seed, data.contents())
         )
     say(
+        options,
         f"{len(data.texts):,} texts to train on and {len(held_out.texts):,} to validate, "
-        f"in {len(classes)} classes."
+        f"in {len(classes)} classes.",
     )
     return classes, data, held_out if held_out.texts else None
 

@@ -72,8 +72,9 @@ def train(
     )
     sizes = len(vocabulary.source), len(vocabulary.target)
     say(
+        options,
         f"{sizes[0]:,} source and {sizes[1]:,} target tokens. "
-        f"In {len(rows.widths)} bucket(s) by length, {rows.padding:.1%} of a batch is padding."
+        f"In {len(rows.widths)} bucket(s) by length, {rows.padding:.1%} of a batch is padding.",
     )
 
     name, peak = job.choose_optimizer("adamw", {"sgd": 0.5, "adam": 4e-3 * min(1, 256 / units)})
@@ -189,7 +190,10 @@ def _read(
         )
         kept, apart = split.split(sources, targets, options.seed)
         data, held_out = _subset(data, kept), _subset(data, apart)
-    say(f"{len(data.sources):,} pairs to train on and {len(held_out.sources):,} to validate.")
+    say(
+        options,
+        f"{len(data.sources):,} pairs to train on and {len(held_out.sources):,} to validate.",
+    )
     return data, held_out if held_out.sources else None
 
 

@@ -1,9 +1,10 @@
 """TensorFlow Serving's REST routes."""
 
+import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -32,12 +33,13 @@ _CORS_HEADERS = {
     "Access-Control-Allow-Headers": "Content-Type",
 }
 _BYTES_PER_VALUE = 16
+_SENT_AT_ONCE = 1 << 18
 
 
 class _Decoded(NamedTuple):
     signature: Signature
     inputs: Arrays
-    write_reply: Callable[[Arrays], str]
+    write_reply: Callable[[Arrays], Iterator[str]]
 
 
 class Api:
@@ -48,19 +50,22 @@ class Api:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        try:
-            if request.method == "OPTIONS" and "origin" in request.headers:
-                response = _json("{}")
-            else:
-                async with self._backend.call("REST") as call:
-                    response = _json(await self._answer(request, call))
-        except RequestError as error:
-            response = error_response(str(error), error.status)
-        if self._backend.settings.rest_api_enable_cors_support:
-            response.headers.update(_CORS_HEADERS)
-        await response(scope, receive, send)
+        with contextlib.ExitStack() as unread:
+            try:
+                if request.method == "OPTIONS" and "origin" in request.headers:
+                    response = _json("{}")
+                else:
+                    async with self._backend.call("REST") as call:
+                        response = _json(await self._answer(request, call))
+                        call.held.close()
+                        unread.enter_context(self._backend.admission.reply(len(response.body)))
+            except RequestError as error:
+                response = error_response(str(error), error.status)
+            if self._backend.settings.rest_api_enable_cors_support:
+                response.headers.update(_CORS_HEADERS)
+            await _send_in_pieces(response, send)
 
-    async def _answer(self, request: Request, call: Call) -> str:
+    async def _answer(self, request: Request, call: Call) -> str | bytearray:
         backend = self._backend
         path = request.scope["raw_path"].decode(errors="replace")
         route = _ROUTES.get(request.method)
@@ -95,15 +100,28 @@ class Api:
             del body  # Its memory is freed before the model runs.
             outputs = await backend.run(call, decoded.signature, decoded.inputs)
             cost = _BYTES_PER_VALUE * sum(array.size for array in outputs.values())
-            return await backend.convert(cost, decoded.write_reply, outputs)
+            pieces, limit = decoded.write_reply(outputs), backend.settings.max_reply_bytes
+            return await backend.convert(cost, replies.encode, pieces, limit)
 
 
 def error_response(message: str, status: int) -> Response:
     return _json(json.dumps({"error": message}), status)
 
 
-def _json(text: str, status: int = HTTPStatus.OK) -> Response:
-    return Response(text + "\n", status, {"X-Content-Type-Options": "nosniff"}, "application/json")
+def _json(text: str | bytearray, status: int = HTTPStatus.OK) -> Response:
+    body = bytearray(text, "utf-8") if isinstance(text, str) else text
+    body += b"\n"
+    headers = {"X-Content-Type-Options": "nosniff"}
+    return Response(memoryview(body), status, headers, "application/json")
+
+
+async def _send_in_pieces(response: Response, send: Send) -> None:
+    """Each piece waits until the client has read the one before, so the body is never copied."""
+    status, body = response.status_code, response.body
+    await send({"type": "http.response.start", "status": status, "headers": response.raw_headers})
+    for start in range(0, len(body), _SENT_AT_ONCE):
+        piece, more = bytes(body[start : start + _SENT_AT_ONCE]), start + _SENT_AT_ONCE < len(body)
+        await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
 def _decode(servable: Servable, action: str, body: bytearray) -> _Decoded:

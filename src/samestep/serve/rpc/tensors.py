@@ -13,6 +13,7 @@ MAX_FILLED_BYTES = 1 << 22
 """A tensor may list fewer values than its shape has, and the last is repeated, up to this size."""
 
 _STRING_OVERHEAD_BYTES = 32
+_LISTED_AT_ONCE = 1 << 18
 # For each dtype: the field that lists its values, and their type there.
 _FIELDS: dict[str, tuple[str, type]] = {
     "float32": ("float_val", np.float32),
@@ -95,11 +96,11 @@ def from_array(array: np.ndarray, tensor: Any, *, as_content: bool) -> None:
         tensor.string_val.extend(map(tf.compat.as_bytes, values.tolist()))
     elif as_content:
         tensor.tensor_content = values.tobytes()
-    elif field == "half_val":
-        tensor.half_val.extend(values.view(np.uint16).tolist())
     else:
-        values = values.view(listed_type) if values.dtype.kind == "c" else values
-        getattr(tensor, field).extend(values.tolist())
+        if field == "half_val" or values.dtype.kind == "c":
+            values = values.view(np.uint16 if field == "half_val" else listed_type)
+        for start in range(0, len(values), _LISTED_AT_ONCE):  # A Python number takes 32 bytes.
+            getattr(tensor, field).extend(values[start : start + _LISTED_AT_ONCE].tolist())
 
 
 def _listed(tensor: Any, dtype: np.dtype, name: str) -> np.ndarray:
