@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from samestep.check.evidence import Place
 from samestep.check.probe import hooks, state
-from samestep.compat import probe_names, probe_ops
+from samestep.compat import patching, probe_names, probe_ops
 
 
 class Origin(NamedTuple):
@@ -83,7 +83,7 @@ def _kind(frame: FrameType) -> tuple[str, ...]:
         kind: tuple[str, ...] = (_GENERATED,)
     elif is_user_file(file):
         kind = (_USER,)
-    elif module.startswith(probe_names.AUTOGRAPH) or file.startswith(_PROBE):
+    elif module.startswith(probe_names.AUTOGRAPH) or file.startswith((_PROBE, patching.__file__)):
         kind = (_GLUE,)
     else:
         kind = (*_TAGS.get((module, ""), ()), *_TAGS.get((module, code.co_name), ()))

@@ -26,7 +26,7 @@ from samestep.check.probe.watch import (
     variables,
 )
 from samestep.check.probe.world import batches, devices, dialects, files, script, tensorflow_files
-from samestep.compat import optional_imports, probe_names, probe_ops, versions
+from samestep.compat import optional_imports, patching, probe_names, probe_ops, versions
 
 __all__ = ["functions", "models", "run"]  # importing those two registers their hooks
 
@@ -69,7 +69,7 @@ def _set_up(job: Job) -> None:
         os.dup2(log, stream)
     tensorflow_files.install(files.install(job.scratch, job.shared))
     threading.Thread(target=_end_at, args=(job.deadline,), daemon=True).start()
-    hooks.after_import("pandas", optional_imports.restore_pandas)
+    patching.after_import("pandas", optional_imports.restore_pandas)
     for part in (devices, batches, pipelines, randomness, logs, hooks, dialects):
         part.install()
     probe_ops.loop_over_datasets_by_iterator()

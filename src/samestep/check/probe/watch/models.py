@@ -14,6 +14,7 @@ from samestep.check.probe import hooks, places, state
 from samestep.check.probe.measure import streams
 from samestep.check.probe.watch import arrays, feeds, pipelines, steps, variables
 from samestep.check.probe.world import pacing
+from samestep.compat import patching
 
 
 class _Thread(threading.local):
@@ -226,12 +227,12 @@ def _on_trainer(module: Any) -> None:
     def as_traced(_original: Any, _steps: Any, traced: Any, number: Any, chunk: Any) -> Any:
         return module.keras.tree.flatten(traced.concrete(number, chunk.parts[0]))
 
-    hooks.wrap(module.Steps, "_execute", as_traced)
+    patching.wrap(module.Steps, "_execute", as_traced)
     for quicker in (replica.fused_optimizers, replica.batch_norm):
-        hooks.wrap(quicker, "patches", lambda *_, **__: [])
-    hooks.wrap(module.Trainer, "__init__", on_one_device)
+        patching.wrap(quicker, "patches", lambda *_, **__: [])
+    patching.wrap(module.Trainer, "__init__", on_one_device)
     for name, around in (("fit", _on_fit), ("evaluate", _on_evaluate), ("predict", _on_predict)):
-        hooks.wrap(module.Trainer, name, around)
+        patching.wrap(module.Trainer, name, around)
 
 
-hooks.after_import("samestep.trainer.trainer", _on_trainer)
+patching.after_import("samestep.trainer.trainer", _on_trainer)

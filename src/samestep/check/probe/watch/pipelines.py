@@ -10,7 +10,7 @@ from samestep.check.probe import hooks, places, state
 from samestep.check.probe.trace.interpreter import ancestors
 from samestep.check.probe.trace.record import is_random, origin_of
 from samestep.check.probe.watch import arrays
-from samestep.compat import probe_ops
+from samestep.compat import patching, probe_ops
 
 _KINDS = [
     "apply",
@@ -50,7 +50,7 @@ def install() -> None:
     for dataset in probe_ops.DATASET_CLASSES:
         for kind in _KINDS:
             if kind in vars(dataset):
-                hooks.wrap(dataset, kind, _on_stage)
+                patching.wrap(dataset, kind, _on_stage)
 
 
 def record(kind: str, inputs: Any, result: Any = None) -> Stage | None:

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.check.evidence import FrozenDraw, Place
-from samestep.check.probe import hooks, places, state
+from samestep.check.probe import places, state
 from samestep.check.probe.watch import variables
+from samestep.compat import patching
 
 _NUMPY = [
     "beta",
@@ -56,9 +57,9 @@ _drawn: dict[int, Place | None] = {}
 def install() -> None:
     for name in _NUMPY:
         if hasattr(np.random, name):
-            hooks.wrap(np.random, name, _on_draw)
+            patching.wrap(np.random, name, _on_draw)
     for name in _PYTHON:
-        hooks.wrap(random, name, _on_draw)
+        patching.wrap(random, name, _on_draw)
     generator, legacy = _observed(np.random.Generator), _observed(np.random.RandomState)
 
     def new_generator(original: Any, seed: Any = None) -> Any:
@@ -72,7 +73,7 @@ def install() -> None:
             super().__init__(seed)
             _seeded(self, seed)
 
-    hooks.wrap(np.random, "default_rng", new_generator)
+    patching.wrap(np.random, "default_rng", new_generator)
     np.random.RandomState = RandomState  # type: ignore[misc]
 
 
@@ -87,7 +88,7 @@ def _observed(base: type) -> Any:
     subclass = type(base.__name__, (base,), {"__module__": base.__module__})
     for name in _NUMPY:
         if hasattr(base, name):
-            hooks.wrap(subclass, name, _on_draw)
+            patching.wrap(subclass, name, _on_draw)
     return subclass
 
 
