@@ -46,7 +46,8 @@ class Scale(keras.layers.Layer):
     def get_config(self):
         return dict(super().get_config(), by=self.by)
 
-data = np.load("data.npz")
+with np.load("data.npz") as stored:
+    data = dict(stored)
 model = keras.Sequential([keras.Input((3,)), Scale(3.0), keras.layers.Dense(2, "softmax")])
 model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
 model.evaluate(data["x"], data["y"], verbose=0)

@@ -88,7 +88,9 @@ def _mend_from_config(kind: Any) -> None:
     may_be_wrong = issubclass(kind, keras.Model) and kind.get_config is keras.Model.get_config
 
     def has_defaults(config: dict[str, Any]) -> bool:
-        return all(config.get(k) == keras.saving.serialize_keras_object(v) for k, v in defaults.items())
+        return all(
+            config.get(k) == keras.saving.serialize_keras_object(v) for k, v in defaults.items()
+        )
 
     def from_config(cls: Any, config: dict[str, Any]) -> Any:
         if cls is kind:
