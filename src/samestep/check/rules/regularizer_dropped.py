@@ -3,7 +3,8 @@
 Outside `fit`, nothing adds `model.losses` or TF1's `REGULARIZATION_LOSSES` for you. The same goes
 for a term that a layer passes to `add_loss`.
 
-Limits: any penalty on the weight counts, also one that is written by hand.
+Limits: any penalty on the weight counts, also one that is written by hand. A regularizer that
+adds nothing, such as `"l1l2"` or `L2(0.0)`, is not reported.
 """
 
 from collections.abc import Iterator

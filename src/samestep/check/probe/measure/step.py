@@ -182,6 +182,7 @@ def _weights(flow: Flow, step: Step, found: list[chains.Chain]) -> None:
     )
     for note in flow.notes("added loss"):
         added = [value for value in note.values if value is not None and value.weighted]
+        added = [value for value in added if value.tensor is None or value.numpy().any()]
         if flow.targets and added and not flow.on_path.intersection(added) and note.origin.place:
             learning = set(_indices(_reads(upstream(added)))) & set(step.updated)
             step.dropped_losses += [note.origin.place] * bool(learning)

@@ -74,7 +74,8 @@ def _on_loss(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
 @hooks.on("add weight")
 def _on_weight(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     weight = original(layer, *args, **kwargs)
-    variables.describe(weight, layer, _made_at(layer), kwargs.get("regularizer") is not None)
+    regularizer = getattr(weight, "regularizer", None) or kwargs.get("regularizer")
+    variables.describe(weight, layer, _made_at(layer), regularizer)
     return weight
 
 

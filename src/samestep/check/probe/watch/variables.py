@@ -26,6 +26,7 @@ class Var:
     restored: bool = False
     wrapper: Any = None  # the Keras 3 variable
     layer: Any = None
+    regularizer: Any = None
     initial: set[int] = field(default_factory=set)
     session: Any = None  # TF1: the session that last held a value for it
     last: Any = None  # TF1: that value, once the session is closed
@@ -62,7 +63,7 @@ class Var:
 
 everything: list[Var] = []
 _by_handle: dict[int, Var] = {}
-_undescribed: dict[int, tuple[Any, Any, Place | None, bool]] = {}
+_undescribed: dict[int, tuple[Any, Any, Place | None, Any]] = {}
 _wants_references = False
 
 
@@ -127,25 +128,39 @@ def register_graph(graph: Any) -> None:
             register(variable, places.Origin(places.here()))
 
 
-def describe(variable: Any, layer: Any, made: Place | None, regularized: bool) -> None:
+def describe(variable: Any, layer: Any, made: Place | None, regularizer: Any) -> None:
     if not copies(variable):  # Keras 3 makes its value later, if it is only finding shapes now
-        _undescribed[id(variable)] = variable, layer, made, regularized
+        _undescribed[id(variable)] = variable, layer, made, regularizer
     for var in copies(variable):
         var.layer, var.fact.layer = layer, layer.name
         if var.primary and "/" not in var.fact.name:
             var.fact.name = f"{layer.name}/{var.fact.name}"
-        if regularized:
-            var.fact.regularizer = made or var.fact.place
+        if regularizer is not None:
+            var.regularizer, var.fact.regularizer = regularizer, made or var.fact.place
 
 
 def summarise() -> None:
     for var in primaries():
         # A regularizer that is set on a layer that is already built has no effect.
-        if getattr(var.layer, var.fact.name.rpartition("/")[2] + "_regularizer", None):
-            var.fact.regularizer = var.fact.regularizer or var.fact.place
+        of_layer = getattr(var.layer, var.fact.name.rpartition("/")[2] + "_regularizer", None)
+        if given := [one for one in (var.regularizer, of_layer) if one]:
+            is_off = all(_adds_nothing(regularizer, var) for regularizer in given)
+            var.fact.regularizer = None if is_off else var.fact.regularizer or var.fact.place
         if var.initial and (value := var.value()) is not None:
             var.fact.changed |= digest(value) not in var.initial
             var.fact.identical_units = var.weight and _has_identical_units(value)
+
+
+def _adds_nothing(regularizer: Any, var: Var) -> bool:
+    """Whether a regularizer is switched off, as "l1l2" is, whose factors are 0 by default."""
+    # Large weights of both signs, which a penalty with a threshold counts too.
+    weights = np.resize(np.float32([3, -5, 7]), var.fact.shape)
+    try:
+        with state.unobserved(), tf.init_scope():
+            penalty = regularizer(tf.cast(weights, var.fact.dtype))
+            return bool(np.all(tf.get_static_value(penalty) == 0))
+    except Exception:  # It is the user's code, and may need a real variable.
+        return False
 
 
 def _has_identical_units(kernel: Any) -> bool:
