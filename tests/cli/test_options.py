@@ -45,6 +45,14 @@ def test_short_help(words):
     assert (result.exit_code, result.stdout[:6]) == (0, "Usage:")
 
 
+def test_a_script_is_not_preceded_by_tensorflows_log(tmp_path):
+    (tmp_path / "a.py").write_text("import os, tensorflow\nos.write(2, b'first\\n')")
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    command = [sys.executable, "-m", "samestep", "run", "a.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=plain, capture_output=True, text=True)
+    assert done.stderr.startswith("first\n")
+
+
 def test_the_version():
     assert CliRunner().invoke(build_app(), ["--version"]).stdout.split() == [
         "samestep",

@@ -1,4 +1,4 @@
-"""What commands share: common arguments, importing TensorFlow quietly, and printing results."""
+"""What commands share: importing what needs TensorFlow, and printing results."""
 
 import csv
 import enum
@@ -6,16 +6,15 @@ import importlib
 import io
 import json
 import math
-import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Annotated, Any
 
 import typer
 
+from samestep.cli.startup import start_tensorflow
 from samestep.recipes.prediction import Prediction
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
@@ -41,19 +40,6 @@ def load(module: str) -> ModuleType:
     """Import a module that needs TensorFlow, quietly."""
     start_tensorflow()
     return importlib.import_module(module)
-
-
-def start_tensorflow() -> None:
-    """Import TensorFlow, and hide the start-up messages that no log level turns off."""
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    with tempfile.TemporaryFile() as notes:
-        os.dup2(notes.fileno(), 2)
-        try:
-            importlib.import_module("tensorflow").config.list_physical_devices()
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
 
 
 def print_figures(figures: Mapping[str, Any], output: Format) -> None:

@@ -20,6 +20,7 @@ from samestep.cli import (
     predict,
     run,
     serve,
+    startup,
     train,
 )
 from samestep.errors import InputError, SamestepError, SamestepWarning
@@ -73,6 +74,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has every character.
         sys.stdout.reconfigure(errors="backslashreplace")
     _show_own_warnings_plainly()
+    startup.hide_onednn_notice()
     try:
         build_app()(prog_name="samestep")
     except SamestepError as error:

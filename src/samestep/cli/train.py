@@ -5,7 +5,7 @@ from typing import Any
 import typer
 
 from samestep import recipes
-from samestep.cli import console, signatures
+from samestep.cli import console, signatures, startup
 from samestep.recipes.options import TrainingOptions
 
 
@@ -31,7 +31,7 @@ def _command(recipe: str) -> signatures.Command:
         options = TrainingOptions(**{option.name: given.pop(option.name) for option in common})
         if options.epochs and options.steps:
             raise typer.BadParameter("give --epochs or --steps, not both")
-        console.start_tensorflow()
+        startup.start_tensorflow()
         if figures := recipes.module(recipe, "recipe").train(options, **given):
             console.print_figures(figures, output)
 

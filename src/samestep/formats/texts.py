@@ -1,6 +1,8 @@
 """Read labelled texts and sentence pairs from tables and class folders."""
 
 import collections
+import contextlib
+import gc
 import os
 import re
 import unicodedata
@@ -46,6 +48,19 @@ class Input(NamedTuple):
     """Its file's name, if it is a whole file."""
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Rows have no reference cycles, and searching millions of them for some is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def read_labelled(
     path: str | os.PathLike[str],
     *,
@@ -70,6 +85,7 @@ def read_labelled(
     return LabelledTexts(texts, _merge_spellings(labels, path), places, skipped)
 
 
+@_without_garbage_collection()
 def read_pairs(
     path: str | os.PathLike[str],
     *,
@@ -97,6 +113,7 @@ def split_lines(text: str) -> list[str]:
     return [stripped for line in re.split(r"[\r\n]", text) if (stripped := line.strip())]
 
 
+@_without_garbage_collection()
 def read_column(
     path: str | os.PathLike[str],
     column: Column | None = None,
@@ -111,6 +128,7 @@ def read_column(
     return _inputs(table, index)
 
 
+@_without_garbage_collection()
 def read_sources(
     path: str | os.PathLike[str],
     column: Column | None = None,
