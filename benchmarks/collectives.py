@@ -32,10 +32,8 @@ def sums_of_a_step(model, x, y):
     )
     trainer.fit((x, y), verbose=False)
     (program,) = trainer._steps._traced["train"][0].engine._programs.values()
-    nodes = list(program.rewritten.function.walk())
-    assert program.rewritten.first_gather is None, "Rows are sent outside the collectives."
-    first = program.placement.mesh.devices[0]
-    return [node.tag for node in nodes if node.op.startswith("Collective") and node.device == first]
+    assert not program.plan.estimate(len(x)).gathers, "Rows are sent outside the collectives."
+    return [collective.bytes for collective in program.collectives]
 
 
 def sums_of_a_resnet(name, size, classes):

@@ -43,7 +43,7 @@ def _gpu_kernels(node):
 
 
 def _on_devices(program):
-    return [n for n in program.rewritten.function.walk() if n.op not in _WITHOUT_KERNELS]
+    return [n for n in program.lowered.walk() if n.op not in _WITHOUT_KERNELS]
 
 
 def without_a_gpu_kernel(program):
@@ -128,7 +128,7 @@ def out_of_order(program):
             orders.append(list(map(key_of, own)))
         complaints.extend("another order" for order in orders if order != orders[0])
 
-    visit(program.rewritten.function)
+    visit(program.lowered)
     return complaints
 
 

@@ -106,7 +106,7 @@ def programs(trainer, mode="train"):
 
 def nodes(trainer):
     """Of the first training program that was compiled."""
-    return list(programs(trainer)[0].rewritten.function.walk())
+    return list(programs(trainer)[0].lowered.walk())
 
 
 def collectives(trainer):

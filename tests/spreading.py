@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.cluster import mesh
+from samestep.graph.verifying import verify
 from samestep.partition.placement import Placement
 from samestep.partition.rewrite import Input
 from samestep.runtime import spread, tuning
@@ -22,21 +23,9 @@ def compiled(function, arrays, *, devices=3, static=False, free_axes=1, **placem
     engine = spread.Spread(concrete, where, tuning.choose(where, steps=1))
     inputs = (*[Input(0)] * len(arrays), *map(spread.describe, concrete.captured_inputs))
     program = engine.program(inputs, len(arrays[0]))
+    verify(program.lowered, "after lowering")
     given = [*map(tf.constant, arrays), *concrete.captured_inputs]
     return concrete, program, lambda: program(given, len(arrays[0]))
-
-
-def gathers(program):
-    """How often the rewritten graph joins the rows of all slices, apart from its outputs."""
-    function = program.rewritten.function
-    joins = [
-        n for n in function.walk() if n.op == "ConcatV2" and type(n.tag).__name__ == "Exchange"
-    ]
-    return sum(
-        node.device != program.placement.mesh.host
-        or any(node.outputs[0] in n.uses() for n in function.nodes)
-        for node in joins
-    )
 
 
 def assert_as_on_one_device(function, arrays, variables=(), *, calls=1, tolerance=1e-11, **options):

@@ -135,7 +135,7 @@ def test_each_guard_fails_on_its_fault():
     assert "MatrixSquareRoot(float64)" in gpu_guards.without_a_gpu_kernel(program)
     assert gpu_guards.crossing_devices(program)
     assert not gpu_guards.out_of_order(program)
-    for node in program.rewritten.function.nodes:
+    for node in program.lowered.nodes:
         node.after, node.attrs["_XlaCompile"] = [], None
     assert gpu_guards.out_of_order(program)
     assert "MatrixSquareRoot" in gpu_guards.without_an_xla_kernel(program)

@@ -130,7 +130,6 @@ def test_a_step_equals_the_one_device_step(name, shapes):
             static=shapes == "all known",
             free_axes=free_axes,
         )
-    assert program.rewritten.is_split
-    assert mixes is None or bool(spreading.gathers(program)) == mixes, (
-        program.rewritten.first_gather
-    )
+    estimate = program.plan.estimate(7)
+    assert estimate.split == 1
+    assert mixes is None or bool(estimate.gathers) == mixes, estimate.gathers

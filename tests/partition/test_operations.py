@@ -7,7 +7,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep.partition.sizes import UNKNOWN, Polynomial, Symbol, divide
+from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Symbol, divide
 
 WEIGHT = np.random.default_rng(0).normal(size=(4, 4)) / 2
 
@@ -95,10 +95,10 @@ def assert_splits_exactly(names, *, count=7, **options):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_and_its_gradient(name):
-    program = assert_splits_exactly([name])
-    assert program.rewritten.is_split
+    estimate = assert_splits_exactly([name]).plan.estimate(7)
+    assert estimate.split > 0.5
     if name in BY_ROW:
-        assert program.rewritten.first_gather is None
+        assert not estimate.gathers
 
 
 @pytest.mark.parametrize(
@@ -193,5 +193,5 @@ def test_counting_in_each_row_stays_split():
 
     random = np.random.default_rng(0)
     arrays = [random.integers(6, size=(7, 5), dtype=np.int32), random.normal(size=(7, 5))]
-    nodes = spreading.assert_as_on_one_device(count, arrays).rewritten.function.nodes
+    nodes = spreading.assert_as_on_one_device(count, arrays).lowered.nodes
     assert len({node.device for node in nodes if node.op == "DenseBincount"}) == 3

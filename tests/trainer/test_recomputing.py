@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 from keras import layers
 
-from samestep.partition import ordering
-
 RANDOM = np.random.default_rng(0)
 LENGTHS = RANDOM.integers(1, 6, (19, 1))
 DATA = RANDOM.integers(1, 9, (19, 5)) * (np.arange(5) < LENGTHS), RANDOM.integers(5, size=19)
@@ -80,7 +78,7 @@ def test_the_weights_are_those_of_the_plain_model(how, job):
 
 @functools.cache
 def waits_for_a_gradient(node):
-    return node.name == "gate" or any(map(waits_for_a_gradient, ordering.predecessors(node)))
+    return node.name == "gate" or any(map(waits_for_a_gradient, node.predecessors()))
 
 
 SCRIPT = """\

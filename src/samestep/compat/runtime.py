@@ -11,24 +11,17 @@ from samestep.compat import versions
 with versions.private_names():
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.eager import context, core
-    from tensorflow.python.framework import kernels, op_def_registry
+    from tensorflow.python.framework import config, function_def_to_graph, kernels, op_def_registry
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
     _execute = pywrap_tfe.TFE_Py_Execute
 
-VARIABLE_READS = {
-    "ReadVariableOp",
-    "ResourceGather",
-    "ResourceGatherNd",
-    "VariableShape",
-    "VarIsInitializedOp",
-}
-
 op_definition = functools.cache(op_def_registry.get)
 
 
-def is_stateful(op: str) -> bool:
-    return bool(op_definition(op).is_stateful)
+def is_reference(tensor: tf.Tensor) -> bool:
+    """Whether it is a variable of the kind that TensorFlow 1 had by default."""
+    return bool(tensor.dtype._is_ref_dtype)
 
 
 @functools.cache
@@ -37,20 +30,33 @@ def kernels_of(op: str) -> list[Any]:
     return list(kernels.get_registered_kernels_for_op(op).kernel)
 
 
+def makes_a_dataset(op: str) -> bool:
+    """Whether it hands its inputs to a tf.data pipeline, which may use them at any later time."""
+    definition = op_definition(op)
+    if definition is None or [one.type for one in definition.output_arg] != [tf.variant]:
+        return False
+    return any(one.name == "output_shapes" for one in definition.attr)
+
+
 def is_call(operation: tf.Operation) -> bool:
     """Whether the operation's type is the name of a function, as in old SavedModels."""
     return op_def_registry.get(operation.type) is None
 
 
-def library_function(graph: tf.Graph, name: str) -> Any:
-    """A function that an operation of `graph` names. Its `graph` is the function's body."""
+def library_function(graph: tf.Graph, name: str) -> tuple[tf.Graph, bool]:
+    """The body of a function that an operation of `graph` names, and whether it is for XLA."""
     while (function := graph._get_function(name)) is None:
         graph = graph.outer_graph
-    return function
+    if getattr(function, "graph", None) is not None:
+        return function.graph, must_compile(function)
+    # A `Defun` of TensorFlow 1, as in `tf.nn.ctc_loss`, keeps only its definition.
+    with graph.as_default():
+        body = function_def_to_graph.function_def_to_graph(function.cached_definition)
+    return body, must_compile(function)
 
 
 def must_compile(function: Any) -> bool:
-    """Whether a concrete function, or one from `library_function`, has `jit_compile=True`."""
+    """Whether a concrete function, or one in a graph's library, has `jit_compile=True`."""
     attrs = getattr(function, "_inference_function", function).cached_definition.attr
     return "_XlaMustCompile" in attrs and attrs["_XlaMustCompile"].b
 
@@ -67,21 +73,26 @@ def remove_functions(names: Sequence[str]) -> None:
 
 
 def call_function(
-    name: str, inputs: Sequence[tf.Tensor], outputs: int, config: bytes
+    name: str, inputs: Sequence[tf.Tensor], outputs: int, settings: bytes, executor: str
 ) -> list[tf.Tensor]:
     """Call a function that `add_function` added. `watch_resources` does not hear of it."""
-    attrs = "executor_type", "", "config_proto", config
+    attrs = "executor_type", executor, "config_proto", settings
     try:
         return _execute(context.context()._handle, "", name, inputs, attrs, outputs) or []
     except core._NotOkStatusException as error:
         raise core._status_to_exception(error) from None
 
 
+def is_deterministic() -> bool:
+    """Whether `enable_op_determinism` has been called."""
+    return bool(config.is_op_determinism_enabled())
+
+
 def session_config() -> Any:
     """A copy of the ConfigProto with which functions run."""
-    config = tf.compat.v1.ConfigProto()
-    config.CopyFrom(context.context().config)
-    return config
+    copy = tf.compat.v1.ConfigProto()
+    copy.CopyFrom(context.context().config)
+    return copy
 
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
@@ -92,21 +103,23 @@ def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
 
 
-def watch_resources(heard: Callable[[str, tf.Tensor], None], *, reads: bool) -> None:
+def watch_resources(
+    heard: Callable[[str, tf.Tensor], None], *, unless: Callable[[str], bool] | None = None
+) -> None:
     """From now on, call `heard(op, handle)` before an eager operation or function gets a resource.
 
     Every eager operation, on any thread, goes through one of the two functions replaced here. With
-    `reads`, so does one that is given a variable in place of a tensor.
+    no `unless` to exempt some, so does one that is given a variable in place of a tensor.
     """
     stock_quickly, stock = pywrap_tfe.TFE_Py_FastPathExecute, pywrap_tfe.TFE_Py_Execute
 
     @functools.cache
     def matters(op: str) -> bool:
         definition = op_def_registry.get(op)
-        if reads or definition is None:
+        if unless is None or definition is None:
             return True
         takes = any(a.type == tf.resource or a.type_list_attr for a in definition.input_arg)
-        return takes and op not in VARIABLE_READS
+        return takes and not unless(op)
 
     def look(op: str, inputs: Sequence[Any]) -> None:
         for given in inputs:
@@ -115,7 +128,7 @@ def watch_resources(heard: Callable[[str, tf.Tensor], None], *, reads: bool) -> 
             elif isinstance(given, tf.Tensor):
                 if given.dtype is tf.resource:
                     heard(op, given)
-            elif reads and isinstance(given, BaseResourceVariable):
+            elif unless is None and isinstance(given, BaseResourceVariable):
                 heard(op, given._handle)
 
     def execute_quickly(runtime: Any, op: str, *rest: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import runtime
-from samestep.graph.nodes import CALL, Function, Node, Value
+from samestep.graph.nodes import CALL, Function, Node, Slice, Value
 
 AttrValue = tf.compat.v1.AttrValue
 
@@ -20,8 +20,8 @@ class Builder:
 
     function: Function
     device: str = ""
-    tag: Any = None
-    _constants: dict[Any, Value] = field(default_factory=dict)
+    tag: Slice | None = None
+    _constants: dict[tuple[tf.DType, tuple[int, ...], bytes], Value] = field(default_factory=dict)
 
     def op(self, op: str, *inputs: Any, after: Sequence[Node] = (), **attrs: Any) -> Value:
         """Add an operation that has one output, and return that."""
@@ -70,7 +70,7 @@ class Builder:
 
     def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Value:
         array = np.asarray(value, dtype.as_numpy_dtype)
-        key = dtype, array.shape, array.tobytes()
+        key = dtype, array.shape, repr(value).encode() if dtype == tf.string else array.tobytes()
         if key not in self._constants:
             tensor = AttrValue(tensor=tf.make_tensor_proto(array, dtype))
             self._constants[key] = self.op("Const", value=tensor, dtype=dtype)
@@ -84,7 +84,7 @@ class Builder:
         return given if isinstance(given, Value) else self.constant(given)
 
 
-def attribute(value: Any) -> Any:
+def attribute(value: object) -> AttrValue:
     if isinstance(value, AttrValue):
         return value
     if isinstance(value, tf.TensorShape):
@@ -99,7 +99,7 @@ def attribute(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _scalar_attribute(value: Any) -> Any:
+def _scalar_attribute(value: object) -> AttrValue:
     if isinstance(value, tf.DType):
         return AttrValue(type=value.as_datatype_enum)
     if isinstance(value, str):

@@ -5,24 +5,36 @@ inlined. And the body of a loop or a branch refers directly to the values around
 closure does, so a loop's inputs are only the values that change from one iteration to the next.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from samestep.compat import runtime
+from samestep.graph import operations
+from samestep.graph.operations import Operation
 
 Shape = tuple[int | None, ...] | None
 
 CALL = "StatefulPartitionedCall"  # The engine makes one only for a node that must run apart.
-# TensorFlow calls these stateful, but leaving one out changes nothing.
-_HARMLESS = runtime.VARIABLE_READS | {
-    "LookupTableFindV2",
-    "LookupTableSizeV2",
-    "CudnnRNNV3",
-    "CudnnRNNBackpropV3",
-}
+JOIN = "_Join"  # What waits for it waits for what it follows, on every device.
+
+
+class Slice(NamedTuple):
+    """A part of the batch. In the graph of all devices, it is the tag of the work on that part."""
+
+    number: int  # In the order of the rows, over all workers.
+    device: int  # Among this worker's devices.
+    turn: int  # A device finishes the slices of one turn before it starts the next.
+    group: int  # Slices of one group share their batch statistics.
+
+
+class Exchange(NamedTuple):
+    """The tag of a node that waits for all slices."""
+
+    shape: tuple[int, ...] | None = None  # If it is known.
+    slices: Sequence[Slice] = ()  # That give its inputs. With none, each worker gives one.
+    group: int | None = None  # If it is a sum within one group of slices.
 
 
 @dataclass(eq=False, slots=True)
@@ -42,18 +54,23 @@ class Node:
     op: str
     name: str
     inputs: list[Value] = field(repr=False)
-    attrs: dict[str, Any] = field(default_factory=dict, repr=False)  # AttrValue messages.
+    attrs: dict[str, tf.compat.v1.AttrValue] = field(default_factory=dict, repr=False)
     outputs: list[Value] = field(default_factory=list, repr=False)
     after: list["Node"] = field(default_factory=list, repr=False)  # Control dependencies.
     functions: list["Function"] = field(default_factory=list, repr=False)
     device: str = ""
     xla: bool = False  # Whether it was traced with `jit_compile=True`.
-    source: Any = field(default=None, repr=False)  # The tf.Operation, which knows the user's line.
-    tag: Any = None  # What the pass that made the node tells later passes.
+    source: tf.Operation | None = field(default=None, repr=False)  # It knows the user's line.
+    tag: Slice | Exchange | float | None = None  # A collective's is the bytes that it sends.
 
     def add_output(self, dtype: tf.DType, shape: Shape = None) -> Value:
         self.outputs.append(Value(dtype, shape, self, len(self.outputs)))
         return self.outputs[-1]
+
+    def adopt(self, value: Value) -> None:
+        """Make a value that other nodes refer to this node's next output."""
+        value.node, value.index = self, len(self.outputs)
+        self.outputs.append(value)
 
     def attr(self, name: str, default: Any = None) -> Any:
         """An attribute that is a number, a truth value, a string or a list of integers."""
@@ -66,19 +83,43 @@ class Node:
         return message.s.decode() if kind == "s" else getattr(message, kind)
 
     @property
+    def operation(self) -> Operation:
+        """Its entry in the table."""
+        return operations.of(self.op)
+
+    def leaves(self) -> Iterator["Node"]:
+        """Itself, or if it is a loop or a branch, the operations in it."""
+        if not self.functions:
+            yield self
+        for inner in self.functions:
+            yield from (node for node in inner.walk() if not node.functions)
+
+    @property
     def has_effect(self) -> bool:
         """Whether it must run even if nothing uses its outputs."""
         if self.functions:
             return any(node.has_effect for inner in self.functions for node in inner.nodes)
-        if self.op.startswith(("_", "Collective")) or self.op in _HARMLESS:
-            return False
-        return bool(runtime.op_definition(self.op).is_stateful)
+        return operations.of(self.op).effect in ("writes", "python")
+
+    @property
+    def is_stateful(self) -> bool:
+        """Whether it matters when it runs, since it has an effect or may see one."""
+        if self.functions:
+            return any(node.is_stateful for inner in self.functions for node in inner.nodes)
+        return operations.of(self.op).effect != "none"
+
+    @property
+    def has_collective(self) -> bool:
+        return any(node.operation.role == "collective" for node in self.leaves())
 
     def uses(self) -> list[Value]:
         """Its inputs, and the outer values that its functions refer to."""
         if not self.functions:
             return self.inputs
         return [*self.inputs, *free_values(self.functions)]
+
+    def predecessors(self) -> list["Node"]:
+        return [*(value.node for value in self.uses() if value.node), *self.after]
 
 
 @dataclass(eq=False)
@@ -105,7 +146,7 @@ class Function:
         return {
             value
             for node in self.walk()
-            if not node.functions and node.op not in _HARMLESS
+            if not node.functions and node.operation.effect != "reads"
             for value in node.inputs
             if value.dtype == tf.resource
         }
@@ -119,3 +160,21 @@ def free_values(functions: list[Function]) -> list[Value]:
         used = [*(value for node in function.nodes for value in node.uses()), *function.outputs]
         free.update((value, None) for value in used if value not in defined)
     return list(free)
+
+
+def ancestors(nodes: Sequence[Node]) -> set[Node]:
+    """These nodes, and all that they wait for."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        new = set(pending.pop().predecessors()) - found
+        found |= new
+        pending += new
+    return found
+
+
+class CannotSplit(Exception):
+    """The graph has to run on one device. The message says why, as the end of a sentence."""
+
+    def __init__(self, reason: str, node: Node | None = None) -> None:
+        super().__init__(reason)
+        self.operation = node and node.source

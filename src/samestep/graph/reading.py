@@ -1,38 +1,33 @@
 """From a traced `tf.function` to the engine's graph."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
 from samestep.compat import runtime
-from samestep.graph.nodes import Function, Node, Shape, Value
+from samestep.graph import operations
+from samestep.graph.building import attribute
+from samestep.graph.nodes import CannotSplit, Function, Node, Shape, Value
 
 MARKER = "samestep_marker_"  # Begins the name of an identity operation that must be kept.
 
-_IDENTITIES = {
-    "Identity",
-    "IdentityN",
-    "PlaceholderWithDefault",
-    "PreventGradient",
-    "Snapshot",
-    "StopGradient",
-}
+Concrete = tf.types.experimental.ConcreteFunction
 
 
-def read(concrete: Any) -> Function:
+def read(concrete: Concrete) -> Function:
     """Its inputs are the function's flattened arguments, and then the tensors that it captured."""
     function = Function()
     for tensor in concrete.graph.inputs:
-        function.add_input(tensor.dtype, _shape(tensor))
-    xla = runtime.must_compile(concrete)
-    function.outputs = _inline(concrete.graph, function.inputs, function, xla)
+        function.add_input(tensor.dtype.base_dtype, _shape(tensor))
+    reader = _Reader(function, runtime.must_compile(concrete))
+    function.outputs = reader.inline(concrete.graph, function.inputs)
     return function
 
 
-def inline(concrete: Any, inputs: Sequence[Value], into: Function) -> list[Value]:
+def inline(concrete: Concrete, inputs: Sequence[Value], into: Function) -> list[Value]:
     """Append the nodes of a traced function that captures nothing, and return its outputs."""
-    return _inline(concrete.graph, inputs, into, xla=False)
+    return _Reader(into, xla=False).inline(concrete.graph, inputs)
 
 
 def replace_nodes(
@@ -40,7 +35,7 @@ def replace_nodes(
 ) -> None:
     """Change the graph in place. `replace` appends new nodes and returns the node's new outputs.
 
-    It returns None to keep a node.
+    It returns None to keep a node. What replaces a node takes its place in the order.
     """
     values: dict[Value, Value] = {}
     replaced: dict[Node, list[Node]] = {}
@@ -57,140 +52,192 @@ def replace_nodes(
             if outputs is None:
                 function.nodes.append(node)
                 continue
-            for new in function.nodes[start:]:
+            made = function.nodes[start:]
+            for new in made:
                 new.source, new.xla = node.source, node.xla
-                if runtime.is_stateful(new.op):
+                if new.is_stateful and new is not node:
                     new.after += node.after
-            replaced[node] = [new for new in function.nodes[start:] if new.has_effect]
+            replaced[node] = [new for new in made if new.has_effect] or node.after
             values.update(zip(node.outputs, outputs, strict=True))
         function.outputs = [values.get(value, value) for value in function.outputs]
 
     visit(function)
 
 
-def _inline(graph: Any, inputs: Sequence[Value], into: Function, xla: bool) -> list[Value]:
-    values = {tensor.name: value for tensor, value in zip(graph.inputs, inputs, strict=True)}
-    made: dict[str, list[Node]] = {}  # What a control dependency on each operation means.
-    first = len(into.nodes)
-    own: set[Node | None] = set(into.nodes)
+@dataclass
+class _Reader:
+    into: Function
+    xla: bool
+    # For a node that follows operations which may raise an error, the last of those.
+    stops: dict[Node | None, Node] = field(default_factory=dict)
+    _appended: dict[Node | None, int] = field(default_factory=dict)  # In their order.
 
-    for op in _in_order(graph):
-        if op.type == "Placeholder" and op.outputs[0].name in values:
-            continue
-        given = [values[tensor.name] for tensor in op.inputs]
-        after = [node for control in op.control_inputs for node in made.get(control.name, [])]
-        if not (runtime.is_call(op) or runtime.is_stateful(op.type)):
-            # Gradients wait for pure operations only to save memory. That would tie slices.
-            after = [n for n in after if n.after or n.functions or runtime.is_stateful(n.op)]
-        if op.type in _IDENTITIES and MARKER not in op.name.rpartition("/")[2]:
-            outputs = [_identity(op, value, after, into, own) for value in given]
-            made[op.name] = [v.node for v in outputs if v.node and (after or v.node in own)]
-        elif op.type in ("PartitionedCall", "StatefulPartitionedCall") or runtime.is_call(op):
-            outputs, made[op.name] = _call(op, given, after, into, xla)
-        else:
-            node = Node(op.type, op.name, given, after=after, xla=xla, source=op)
-            if op.type in ("While", "StatelessWhile"):
-                outputs = _loop(op, node)
+    def inline(self, graph: tf.Graph, inputs: Sequence[Value]) -> list[Value]:
+        values = {tensor.name: value for tensor, value in zip(graph.inputs, inputs, strict=True)}
+        made: dict[str, list[Node]] = {}  # What a control dependency on each operation means.
+
+        for op in _in_order(graph):
+            if op.outputs and op.outputs[0].name in values:  # It is fed, even if it has a default.
+                continue
+            given = [values[tensor.name] for tensor in op.inputs]
+            after = [node for control in op.control_inputs for node in made.get(control.name, [])]
+            if runtime.is_call(op) or op.type in ("PartitionedCall", "StatefulPartitionedCall"):
+                outputs, made[op.name] = self._call(op, given, after)
+            elif _is_identity(op):
+                after = self._essential(after)
+                outputs = [self._identity(op, value, after) for value in given]
+                own_too = [v.node for v in outputs if v.node and v.node in self._appended]
+                made[op.name] = own_too if after and outputs != given else [*after, *own_too]
             else:
-                _plain_or_branching(op, node)
-                outputs = node.outputs
-            into.nodes.append(node)
-            made[op.name] = [node]
-        own.update(into.nodes[first:])
-        first = len(into.nodes)
-        values.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
-    return [values[tensor.name] for tensor in graph.outputs]
+                node = Node(op.type, op.name, given, xla=self.xla, source=op)
+                outputs = self._fill_in(op, node)
+                node.after = after if node.is_stateful else self._essential(after)
+                self._append(node)
+                made[op.name] = [node]
+            values.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
+        return [values[tensor.name] for tensor in graph.outputs]
+
+    def _append(self, node: Node) -> None:
+        self.into.nodes.append(node)
+        self._appended[node] = len(self._appended)
+        if any(leaf.operation.stops for leaf in node.leaves()):
+            self.stops[node] = node
+        elif self.stops:
+            found = [self.stops[one] for one in node.predecessors() if one in self.stops]
+            if found:
+                self.stops[node] = self._last(found)
+
+    def _last(self, nodes: list[Node]) -> Node:
+        return max(nodes, key=self._appended.__getitem__)
+
+    def _essential(self, after: list[Node]) -> list[Node]:
+        """Gradients wait for pure operations only to save memory. That would tie slices."""
+        kept = [
+            node if node.after or node.functions or node.is_stateful else self.stops.get(node)
+            for node in after
+        ]
+        return list(dict.fromkeys(node for node in kept if node is not None))
+
+    def _identity(self, op: tf.Operation, value: Value, after: list[Node]) -> Value:
+        # The identity of a variable of TensorFlow 1 is its value at that moment.
+        if (after and value.dtype != tf.resource) or runtime.is_reference(op.inputs[0]):
+            attrs = {"T": attribute(value.dtype)}
+            node = Node("Identity", op.name, [value], attrs, after=list(after), source=op)
+            self._append(node)
+            return node.add_output(value.dtype, value.shape)
+        if value.node in self._appended and len(op.outputs) == 1:  # Keep what `set_shape` adds.
+            merged = tf.TensorShape(value.shape).merge_with(op.outputs[0].shape)
+            value.shape = None if merged.rank is None else tuple(merged)
+        return value
+
+    def _call(
+        self, op: tf.Operation, given: list[Value], after: list[Node]
+    ) -> tuple[list[Value], list[Node]]:
+        name = op.type if runtime.is_call(op) else op.get_attr("f").name
+        graph, xla = runtime.library_function(op.graph, name)
+        start, outer = len(self.into.nodes), self.xla
+        self.xla |= xla
+        outputs = self.inline(graph, given)
+        self.xla = outer
+        stateful = [node for node in self.into.nodes[start:] if node.functions or node.is_stateful]
+        for node in stateful:
+            node.after += after
+        if stops := [self.stops[node] for node in after if node in self.stops]:
+            # What the function returns comes after an assertion that guards the call.
+            outputs = [self._guarded(op, value, self._last(stops)) for value in outputs]
+        done = Node("NoOp", op.name, [], after=[*(stateful or after)])
+        done.after += dict.fromkeys(self.stops[v.node] for v in outputs if v.node in self.stops)
+        self._append(done)
+        return outputs, [done]
+
+    def _guarded(self, op: tf.Operation, value: Value, guard: Node) -> Value:
+        if value.dtype in (tf.resource, tf.variant) or self.stops.get(value.node) is guard:
+            return value
+        attrs = {"T": attribute(value.dtype)}
+        self._append(node := Node("Identity", op.name, [value], attrs, after=[guard], source=op))
+        return node.add_output(value.dtype, value.shape)
+
+    def _fill_in(self, op: tf.Operation, node: Node) -> list[Value]:
+        """Return what stands for each output of TensorFlow's operation."""
+        if op.type in ("While", "StatelessWhile"):
+            return self._loop(op, node)
+        for tensor in op.outputs:
+            node.add_output(tensor.dtype.base_dtype, _shape(tensor))
+        if op.type in ("If", "StatelessIf"):
+            return self._branches(op, node, "If", map(op.get_attr, ("then_branch", "else_branch")))
+        if op.type in ("Case", "StatelessCase"):
+            return self._branches(op, node, "Case", op.get_attr("branches"))
+        if node.operation.role == "old control flow":
+            raise CannotSplit("it holds a loop or a branch in the form of TensorFlow 1", node)
+        node.attrs = {k: v for k, v in op.node_def.attr.items() if not k.startswith("_")}
+        if op.type == "VariableV2" and not node.attr("shared_name"):  # It goes by its node's name.
+            node.attrs["shared_name"] = attribute(op.name)
+        return node.outputs
+
+    def _branches(
+        self, op: tf.Operation, node: Node, kind: str, branches: Iterable[tf.compat.v1.NameAttrList]
+    ) -> list[Value]:
+        for branch in branches:
+            graph, inner = runtime.library_function(op.graph, branch.name)[0], Function()
+            inner.outputs = _Reader(inner, self.xla).inline(graph, node.inputs[1:])
+            node.functions.append(inner)
+        node.op, node.inputs = kind, node.inputs[:1]
+        # A variable that every branch hands back is that variable.
+        results = zip(node.outputs, *(inner.outputs for inner in node.functions), strict=True)
+        return [
+            first if own.dtype == tf.resource and set(others) <= {first} and not first.node else own
+            for own, first, *others in results
+        ]
+
+    def _loop(self, op: tf.Operation, node: Node) -> list[Value]:
+        graphs = [
+            runtime.library_function(op.graph, op.get_attr(f).name)[0] for f in ("cond", "body")
+        ]
+        body, given = graphs[1], node.inputs
+        changing = [
+            i
+            for i, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True))
+            if _through_identities(after) is not before and before.dtype != tf.resource
+        ]
+        for graph in graphs:
+            inner, inputs = Function(), list(given)
+            for i in changing:
+                inputs[i] = inner.add_input(given[i].dtype, _shape(body.inputs[i]))
+            outputs = _Reader(inner, self.xla).inline(graph, inputs)
+            inner.outputs = [outputs[i] for i in changing] if graph is body else outputs
+            node.functions.append(inner)
+        node.op, node.inputs, outputs = "While", [given[i] for i in changing], list(given)
+        node.attrs = {"parallel_iterations": op.node_def.attr["parallel_iterations"]}
+        for i in changing:
+            outputs[i] = node.add_output(given[i].dtype, _shape(op.outputs[i]))
+        return outputs
 
 
-def _in_order(graph: Any) -> list[Any]:
+def _is_identity(op: tf.Operation) -> bool:
+    return operations.of(op.type).role == "identity" and MARKER not in op.name.rpartition("/")[2]
+
+
+def _in_order(graph: tf.Graph) -> list[tf.Operation]:
     """Taking a loop's gradient gives the loop inputs that were made after it."""
-    ordered: dict[Any, None] = {}
-
-    def add(op: Any) -> None:
-        if op not in ordered:
-            for earlier in (*(tensor.op for tensor in op.inputs), *op.control_inputs):
-                add(earlier)
-            ordered[op] = None
-
-    for op in graph.get_operations():
-        add(op)
+    ordered: dict[tf.Operation, None] = {}
+    entered: set[tf.Operation] = set()
+    pending = graph.get_operations()[::-1]
+    while pending:
+        if (op := pending[-1]) in entered:
+            ordered[pending.pop()] = None
+            continue
+        entered.add(op)
+        earlier = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
+        pending += [one for one in reversed(earlier) if one not in entered]
     return list(ordered)
 
 
-def _identity(
-    op: Any, value: Value, after: list[Node], into: Function, own: set[Node | None]
-) -> Value:
-    if after and value.dtype != tf.resource:
-        attrs = {"T": tf.compat.v1.AttrValue(type=value.dtype.as_datatype_enum)}
-        into.nodes.append(Node("Identity", op.name, [value], attrs, after=after, source=op))
-        return into.nodes[-1].add_output(value.dtype, value.shape)
-    if value.node in own and len(op.outputs) == 1:  # Keep what `set_shape` has added.
-        merged = tf.TensorShape(value.shape).merge_with(op.outputs[0].shape)
-        value.shape = None if merged.rank is None else tuple(merged)
-    return value
-
-
-def _call(
-    op: Any, given: list[Value], after: list[Node], into: Function, xla: bool
-) -> tuple[list[Value], list[Node]]:
-    name = op.type if runtime.is_call(op) else op.get_attr("f").name
-    called, start = runtime.library_function(op.graph, name), len(into.nodes)
-    outputs = _inline(called.graph, given, into, xla or runtime.must_compile(called))
-    stateful = [n for n in into.nodes[start:] if n.functions or runtime.is_stateful(n.op)]
-    for node in stateful:
-        node.after += after
-    into.nodes.append(Node("NoOp", op.name, [], after=stateful or after))
-    return outputs, into.nodes[-1:]
-
-
-def _plain_or_branching(op: Any, node: Node) -> None:
-    for tensor in op.outputs:
-        node.add_output(tensor.dtype, _shape(tensor))
-    if op.type in ("If", "StatelessIf"):
-        node.op, branches = "If", [op.get_attr("then_branch"), op.get_attr("else_branch")]
-    elif op.type in ("Case", "StatelessCase"):
-        node.op, branches = "Case", op.get_attr("branches")
-    else:
-        node.attrs = {k: v for k, v in op.node_def.attr.items() if not k.startswith("_")}
-        return
-    for branch in branches:
-        graph, inner = runtime.library_function(op.graph, branch.name).graph, Function()
-        inner.outputs = _inline(graph, node.inputs[1:], inner, node.xla)
-        node.functions.append(inner)
-    del node.inputs[1:]
-
-
-def _loop(op: Any, node: Node) -> list[Value]:
-    """Fill in the node, and return what stands for each output of TensorFlow's operation."""
-    graphs = [
-        runtime.library_function(op.graph, op.get_attr(f).name).graph for f in ("cond", "body")
-    ]
-    body, given = graphs[1], node.inputs
-    changing = [
-        i
-        for i, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True))
-        if _through_identities(after) is not before and before.dtype != tf.resource
-    ]
-    for graph in graphs:
-        inner, inputs = Function(), list(given)
-        for i in changing:
-            inputs[i] = inner.add_input(given[i].dtype, _shape(body.inputs[i]))
-        outputs = _inline(graph, inputs, inner, node.xla)
-        inner.outputs = [outputs[i] for i in changing] if graph is body else outputs
-        node.functions.append(inner)
-    node.op, node.inputs, outputs = "While", [given[i] for i in changing], list(given)
-    node.attrs = {"parallel_iterations": op.node_def.attr["parallel_iterations"]}
-    for i in changing:
-        outputs[i] = node.add_output(given[i].dtype, _shape(op.outputs[i]))
-    return outputs
-
-
-def _through_identities(tensor: Any) -> Any:
+def _through_identities(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
 
 
-def _shape(tensor: Any) -> Shape:
+def _shape(tensor: tf.Tensor) -> Shape:
     shape = tensor.shape
     return None if shape.rank is None else tuple(shape)

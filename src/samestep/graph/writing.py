@@ -5,7 +5,6 @@ import re
 import traceback
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -20,16 +19,22 @@ _numbers = itertools.count()
 class Executable:
     """Takes and returns flat lists of tensors."""
 
-    def __init__(self, function: Function, config: tf.compat.v1.ConfigProto) -> None:
+    def __init__(
+        self, function: Function, config: tf.compat.v1.ConfigProto, executor: str = ""
+    ) -> None:
+        self._executor = executor
         self._config, self._outputs = config.SerializeToString(), len(function.outputs)
-        self._sources: dict[str, Any] = {}
+        self._sources: dict[str, tf.Operation] = {}
+        self._for_xla: dict[tuple[object, ...], str] = {}
         self._names: list[str] = []
         weakref.finalize(self, runtime.remove_functions, self._names).atexit = False
-        self.name = self._define(function, function.inputs, function.outputs)
+        self.name = self._define(function, function.inputs, function.outputs, outermost=True)
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         try:
-            return runtime.call_function(self.name, inputs, self._outputs, self._config)
+            return runtime.call_function(
+                self.name, inputs, self._outputs, self._config, self._executor
+            )
         except tf.errors.OpError as error:
             names = [name for name in re.findall(r"op\d+", error.message) if name in self._sources]
             if frames := names and callers.of_operation(self._sources[names[0]]):
@@ -38,7 +43,13 @@ class Executable:
             raise
 
     def _define(
-        self, function: Function, inputs: list[Value], outputs: list[Value], apart: bool = False
+        self,
+        function: Function,
+        inputs: list[Value],
+        outputs: list[Value],
+        *,
+        apart: bool = False,
+        outermost: bool = False,
     ) -> str:
         definition = tf.compat.v1.GraphDef().library.function.add()
         signature = definition.signature
@@ -58,7 +69,7 @@ class Executable:
         for node in function.nodes:
             label = f"op{next(_numbers):010d}"
             name = names[node] = f"{label}/{node.name}"
-            if node.op == "While" and _has_collective(node):
+            if node.op == "While" and node.has_collective:
                 # Collectives meet only in loops of one name, so all workers must choose the same.
                 name = names[node] = f"shared_loop_{next(shared_loops)}"
             if node.source is not None:
@@ -71,8 +82,9 @@ class Executable:
                 message.attr[key].CopyFrom(value)
             for value, port in zip(node.outputs, _ports(op, attrs), strict=False):
                 tensors[value] = f"{name}:{port}"
-            # A collective must run on every device, also where its result is not used.
-            if node.has_effect or op.startswith("Collective") or _has_collective(node):
+            # A collective must run on every device, also where its result is not used. And what
+            # waits for a loop or a branch, such as an assignment, must wait for the reads in it.
+            if node.has_effect or node.has_collective or (node.is_stateful and not outermost):
                 signature.control_output.append(label)
                 definition.control_ret[label] = name
 
@@ -83,7 +95,7 @@ class Executable:
         self._names.append(signature.name)
         return str(signature.name)
 
-    def _spelled_out(self, node: Node) -> tuple[str, list[Value], dict[str, Any]]:
+    def _spelled_out(self, node: Node) -> tuple[str, list[Value], dict[str, AttrValue]]:
         """The operation, inputs and attributes. TensorFlow passes outer values as inputs."""
         if not node.functions:
             return node.op, node.inputs, node.attrs
@@ -91,15 +103,11 @@ class Executable:
         given, results = [*node.inputs, *free], [value.dtype for value in node.outputs]
         passed_on = [[], free] if node.op == "While" else [[]] * len(node.functions)
         functions = [
-            {
-                "name": self._define(
-                    inner, [*inner.inputs, *free], [*inner.outputs, *more], apart=node.op == CALL
-                )
-            }
+            {"name": self._define_inner(node, inner, free, more)}
             for inner, more in zip(node.functions, passed_on, strict=True)
         ]
         types, called = [value.dtype for value in given], [AttrValue(func=f) for f in functions]
-        attrs: dict[str, Any] = {"_lower_using_switch_merge": True, "output_shapes": []}
+        attrs: dict[str, object] = {"_lower_using_switch_merge": True, "output_shapes": []}
         if node.op == "While":
             attrs |= {"T": types, "cond": called[0], "body": called[1]}
         elif node.op == "If":
@@ -112,12 +120,21 @@ class Executable:
             attrs = {"Tin": types, "Tout": results, "f": called[0]}
         return node.op, given, node.attrs | {k: attribute(v) for k, v in attrs.items()}
 
+    def _define_inner(
+        self, node: Node, inner: Function, free: list[Value], passed_on: list[Value]
+    ) -> str:
+        """Like operations that run apart for XLA share a function, which is compiled once."""
+        inputs, outputs = [*inner.inputs, *free], [*inner.outputs, *passed_on]
+        if "_XlaMustCompile" not in node.attrs:
+            return self._define(inner, inputs, outputs, apart=node.op == CALL)
+        (own,) = inner.nodes
+        key = own.op, own.device, *((k, v.SerializeToString()) for k, v in own.attrs.items())
+        if key not in self._for_xla:
+            self._for_xla[key] = self._define(inner, inputs, outputs, apart=True)
+        return self._for_xla[key]
 
-def _has_collective(node: Node) -> bool:
-    return any(n.op.startswith("Collective") for inner in node.functions for n in inner.walk())
 
-
-def _ports(op: str, attrs: dict[str, Any]) -> list[str]:
+def _ports(op: str, attrs: dict[str, AttrValue]) -> list[str]:
     """How a function's body names each output of an operation."""
     ports = []
     for argument in runtime.op_definition(op).output_arg:

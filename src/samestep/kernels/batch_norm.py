@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from samestep.compat import models, tracing
 from samestep.compat.patching import Patch
-from samestep.partition import markers
+from samestep.passes import markers
 
 
 def patches(*, apart: bool, tapes: int) -> list[Patch]:

@@ -4,19 +4,12 @@ import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from samestep.cluster import mesh, settings
 from samestep.cluster.mesh import Mesh
 from samestep.compat import versions
 from samestep.errors import InputError
-
-
-class Slice(NamedTuple):
-    number: int  # In the order of the rows, over all workers.
-    device: int  # Among this worker's devices.
-    turn: int  # A device finishes the slices of one turn before it starts the next.
-    group: int  # Slices of one group share their batch statistics.
+from samestep.graph.nodes import Slice
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,26 @@
 """The whole rewrite: from a one-device graph and a placement to the graph of all devices."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from samestep.graph.nodes import Function, Node, Value
 from samestep.graph.pruning import prune
-from samestep.partition import emitting, exchanges, forms
-from samestep.partition.analysis import Analysis
-from samestep.partition.facts import ONCE, REPLICATED, Fact, Layout
-from samestep.partition.placement import Placement, Slice
-from samestep.partition.scope import HOST, Job, Scope
-from samestep.partition.sizes import UNKNOWN, Polynomial, Symbol
-
-COSTLY = ("MatMul", "BatchMatMul", "Conv", "Depthwise", "Einsum", "CudnnRNN")
+from samestep.graph.verifying import verify
+from samestep.partition.collectives import exchanges
+from samestep.partition.lower import emitting
+from samestep.partition.lower.scope import HOST, Lowering, Scope
+from samestep.partition.placement import Placement
+from samestep.partition.plan import order
+from samestep.partition.plan.analysis import Analysis
+from samestep.partition.plan.decisions import Record
+from samestep.partition.plan.moves import Mover
+from samestep.partition.plan.plan import Plan
+from samestep.partition.shapes.facts import ONCE, REPLICATED, Fact, Layout
+from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Size, Symbol
 
 
 @dataclass(frozen=True)
@@ -31,69 +35,66 @@ class Input:
     extra_rows: int | None = None  # If its first axis is longer than the batch, by how much.
 
 
-@dataclass
-class Rewritten:
-    """The first input of `function` is the vector that `Placement.bounds` gives."""
-
-    function: Function
-    is_split: bool  # Whether costly operations are split by rows, or there are none and others are.
-    first_gather: Node | None  # The first operation that needed all rows at once.
-
-
-def rewrite(
+def plan(
     source: Function,
     inputs: Sequence[Input],
     placement: Placement,
     *,
     rows: int | None,
     sharded: set[Value],
-    bucket_bytes: float,
-    xla: Callable[[Node], bool],
-) -> Rewritten:
-    """With `rows` the graph is for that batch size; else for any that gives each slice a row."""
-    supplied = {Symbol(): i for i in range(1, placement.count + 1)} if rows is None else {}
-    bounds: list[Any] = (
-        [0, *map(Polynomial.of, supplied)] if rows is None else placement.bounds(rows)
-    )
+) -> Plan:
+    """With `rows` the plan is for that batch size; else for any that gives each slice a row.
+
+    `source` becomes the plan's graph.
+    """
+    free = (Polynomial.of(Symbol()) for _ in range(placement.count))
+    bounds: list[Size] = [0, *free] if rows is None else [*placement.bounds(rows)]
     pairs = list(zip(source.inputs, inputs, strict=True))
     facts = {value: _fact(value, given, bounds[-1], placement) for value, given in pairs}
+    record = Record(placement.count, bounds[-1], facts)
     variables = {value for value, given in pairs if given.variable is not None}
     # With virtual devices, a gradient and its norm must be added up alike on any count.
     scattered = {facts[v].dims for v in sharded & variables if not placement.virtual}
-    analysis = Analysis(
-        placement.count, placement.groups, bounds[-1], variables, facts, sharded, scattered
-    )
-    analysis.run(source)
-
-    target = Function()
-    job = Job(
-        analysis, placement, bounds, supplied, target.add_input(tf.int32, (len(bounds),)), xla
-    )
-    devices = range(len(placement.mesh.devices))
-    scope = Scope(job, [source], devices, placement.slices, target=target)
+    Analysis(record, placement.groups, variables, sharded, scattered).fill_in(source)
+    order.settle(record, source)
+    # The analysis has said how the arguments are best split. They arrive whole.
     for value, given in pairs:
-        if given.variable is not None or given.in_slices:
-            for place in devices if given.variable is not None else placement.slices:
-                shape = value.shape and tuple(
-                    None if i == given.batch_axis else n for i, n in enumerate(value.shape)
-                )
-                emitting.keep(scope, value, place, target.add_input(value.dtype, shape))
-        else:
-            scope.forms[value, HOST] = target.add_input(value.dtype, value.shape)
+        if given.variable is None and not given.in_slices:
+            record.arguments.add(value)
+            if placement.count > 1:
+                facts[value] = dataclasses.replace(facts[value], layout=ONCE)
+    Mover(record, bool(scattered), placement.groups < placement.count).insert(source)
+    verify(source, "after planning")
+    return Plan(source, record, placement, bounds)
+
+
+def lower(
+    plan: Plan, inputs: Sequence[Input], *, bucket_bytes: float, xla: Callable[[Node], bool]
+) -> Function:
+    """The first input of the result is the vector that `Placement.bounds` gives."""
+    source, placement, target = plan.function, plan.placement, Function()
+    lowering = Lowering(plan, target.add_input(tf.int32, (len(plan.bounds),)), xla)
+    devices = range(len(placement.mesh.devices))
+    scope = Scope(lowering, source, devices, placement.slices, target=target)
+    for value, given in zip(source.inputs, inputs, strict=True):
+        if value in plan.record.arguments:
+            scope.tensors[value, HOST] = tensor = target.add_input(value.dtype, value.shape)
+            scope.keep(value, 0, scope.on(0).op("Identity", tensor))
+            continue
+        shape = value.shape and tuple(
+            None if i == given.batch_axis else n for i, n in enumerate(value.shape)
+        )
+        for place in placement.slices if given.in_slices else devices:
+            scope.keep(value, place, target.add_input(value.dtype, shape))
     emitting.write(scope, source)
-    # Rows come together on the host, where they are going anyway, and not on the first device.
-    target.outputs = [
-        forms.whole(scope, value, HOST if analysis.facts[value].layout.kind == "split" else 0)
-        for value in source.outputs
-    ]
+    target.outputs = [scope.tensor(value, 0) for value in source.outputs]
     prune(target)
-    costly = [node for node in target.walk() if node.op.startswith(COSTLY)]
-    is_split = any(isinstance(node.tag, Slice) and node.source for node in costly or target.walk())
+    plan.unused = _unused(source, lowering, set(target.walk()))
     exchanges.lower(target, placement, bucket_bytes)
-    return Rewritten(target, is_split, _first_gather(source, analysis))
+    return target
 
 
-def _fact(value: Value, given: Input, batch: Any, placement: Placement) -> Fact:
+def _fact(value: Value, given: Input, batch: Size, placement: Placement) -> Fact:
     if given.variable is not None:
         shape = given.variable.shape
         return Fact(
@@ -101,10 +102,7 @@ def _fact(value: Value, given: Input, batch: Any, placement: Placement) -> Fact:
         )
     whole = REPLICATED if placement.count == 1 or value.shape == () else ONCE
     if given.contents is not None:
-        sizes = [
-            batch if size == "rows" else UNKNOWN if size is None else size
-            for size in given.contents
-        ]
+        sizes = [n if isinstance(n, int) else batch if n else UNKNOWN for n in given.contents]
         return Fact(None, whole, np.array(sizes, object), from_batch=True)
     if value.shape is None or (given.batch_axis is None and given.extra_rows is None):
         return Fact(None, whole, from_batch=bool(value.shape))
@@ -116,12 +114,13 @@ def _fact(value: Value, given: Input, batch: Any, placement: Placement) -> Fact:
     return Fact(tuple(sizes), Layout("split", axis, batch) if splits else whole, from_batch=True)
 
 
-def _first_gather(source: Function, analysis: Analysis) -> Node | None:
-    def gathers(node: Node) -> bool:
-        plan = analysis.plans.get(node)
-        split = (
-            any(analysis.facts[v].layout.kind == "split" for v in node.inputs) if plan else False
-        )
-        return bool(plan and plan.runs == ONCE and split)
-
-    return next(filter(gathers, source.walk()), None)
+def _unused(source: Function, lowering: Lowering, alive: set[Node]) -> set[Node]:
+    unused = {
+        node
+        for node in source.walk()
+        if node.outputs and not node.has_effect and not node.functions
+        if not any(t.node in alive or not t.node for v in node.outputs for t in lowering.tensors[v])
+    }
+    used = {value for node in source.walk() if node not in unused for value in node.inputs}
+    used.update(source.outputs, *(f.outputs for node in source.walk() for f in node.functions))
+    return {node for node in unused if used.isdisjoint(node.outputs) or node.op != "_Known"}

@@ -15,21 +15,12 @@ from samestep.cluster.mesh import Mesh
 from samestep.graph import reading
 from samestep.graph.building import Builder
 from samestep.graph.nodes import Function, Node, Value
-from samestep.partition.facts import PARTIAL, REPLICATED, SHARDED, Fact, Layout
-from samestep.partition.rules import ELEMENTWISE
+from samestep.partition.shapes.facts import PARTIAL, REPLICATED, SHARDED, Fact, Layout
 
 LEAST_ENTRIES = 1 << 14  # For a smaller variable, two collectives cost more than its memory.
-REDUCTIONS = {"L2Loss", "Sum", "All"}  # For clipping by norm, and for the loss scale.
 
 # Pieces start where a vector register would, so that a kernel rounds as on the whole tensor.
 _ALIGNED_ENTRIES = 16
-_FUSED_UPDATES = {"ResourceApplyAdam", "ResourceApplyKerasMomentum"}
-_READS_AND_WRITES = {
-    "ReadVariableOp",
-    "AssignVariableOp",
-    "AssignAddVariableOp",
-    "AssignSubVariableOp",
-}
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's name for a temporary variable.
 
 
@@ -53,15 +44,15 @@ def choose(graph: Function, state: dict[Value, tf.TensorSpec], mesh: Mesh) -> se
 
     chosen = {handle for handle, spec in state.items() if is_large(spec) and mesh.size > 1}
     for node in graph.walk():
-        if node.op not in _READS_AND_WRITES | _FUSED_UPDATES:
+        if node.operation.role not in ("access", "fused update"):
             chosen -= set(node.inputs)
     for node in graph.walk():
-        if node.op in _FUSED_UPDATES and not chosen >= set(slots := _slots(node)):
+        if node.operation.role == "fused update" and not chosen >= set(slots := _slots(node)):
             chosen -= set(slots)
 
     def update_a_piece(node: Node, into: Function) -> list[Value] | None:
         """A fused kernel changes the weight in place, so it is given a variable for its piece."""
-        if node.op not in _FUSED_UPDATES or node.inputs[1] not in chosen:
+        if node.operation.role != "fused update" or node.inputs[1] not in chosen:
             return None
         builder, weight, spec = Builder(into), node.inputs[0], state[node.inputs[1]]
 
@@ -100,12 +91,12 @@ def needs(
     ]
     if any(value in variables for value in node.inputs):
         return layouts
-    if node.op in REDUCTIONS:
+    if node.operation.role == "norm":
         shape = node.outputs[0].shape
         if not scattered or shape is None or set(shape) - {1}:
             return None
         layouts[1:] = [REPLICATED] * (len(layouts) - 1)
-    elif node.op not in ELEMENTWISE or node.op == "EnsureShape":
+    elif node.operation.axes != "elementwise" or node.op == "EnsureShape":
         return None
     operands = [fact for fact, layout in zip(given, layouts, strict=True) if layout == SHARDED]
     has_pieces = any(

@@ -7,7 +7,6 @@ all-reduced: the whole table if it is small, and else only the rows that the bat
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -21,7 +20,7 @@ _DENSE_UPDATES = {
 }
 
 
-def rewrite(function: Function, shapes: dict[Value, Any], large_bytes: float) -> None:
+def rewrite(function: Function, shapes: dict[Value, tf.TensorShape], large_bytes: float) -> None:
     """`shapes` has the shape of each variable, by its handle."""
 
     def replace(node: Node, into: Function) -> Sequence[Value] | None:
@@ -52,7 +51,7 @@ def rewrite(function: Function, shapes: dict[Value, Any], large_bytes: float) ->
 
 
 @functools.lru_cache(maxsize=64)
-def _used_rows(values_spec: tf.TensorSpec, ids_spec: tf.TensorSpec, size: int) -> Any:
+def _used_rows(values_spec: tf.TensorSpec, ids_spec: tf.TensorSpec, size: int) -> reading.Concrete:
     """A function that gives the table's rows that were used, and the sum of `values` for each."""
 
     def used_rows(values: tf.Tensor, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from samestep.compat import models, patching, runtime
+from samestep.compat import models, patching
 from samestep.compat.patching import Patch
 from samestep.graph.building import Builder
 from samestep.graph.nodes import Function, Node, Value
@@ -71,11 +71,11 @@ def _repeat(function: Function, scope: str, gate: Node) -> None:
     inside = {node for node in earlier if node.name.startswith(scope)}
     builder, again = Builder(Function()), dict[Value, Value]()
     for node in earlier:
-        if node not in inside or node.functions or runtime.is_stateful(node.op):
+        if node not in inside or node.functions or node.is_stateful:
             continue
         follows = any(value in again for value in node.inputs)
         begins = any(_is_large(value) and value.node not in inside for value in node.inputs)
-        if follows or begins or node.op.startswith("StatelessRandom"):
+        if follows or begins or node.operation.random == "keyed":
             copy = builder.copy(node, [again.get(value, value) for value in node.inputs])
             copy.after = [] if follows else [gate]
             for old, new in zip(node.outputs, copy.outputs, strict=True):

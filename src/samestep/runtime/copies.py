@@ -18,8 +18,10 @@ from samestep.cluster.mesh import Mesh
 from samestep.cluster.workers import Workers
 from samestep.compat import runtime
 from samestep.errors import SamestepError
+from samestep.graph import operations, reading
 
 _ATTRIBUTE = "samestep_copies"
+_changed: list[list[tf.Tensor]] = []  # For each step under way, the variables that Python changed.
 
 
 class Copies:
@@ -66,12 +68,39 @@ def of(handle: tf.Tensor) -> Copies:
 @functools.cache
 def watch_for_changes() -> None:
     def heard(op: str, handle: tf.Tensor) -> None:
-        if "Dataset" in op:
+        if runtime.makes_a_dataset(op):
             of(handle).volatile = True
         if (copies := getattr(handle, _ATTRIBUTE, None)) is not None:
             copies.current = frozenset()
+            for handles in _changed:
+                handles.append(handle)
 
-    runtime.watch_resources(heard, reads=False)
+    runtime.watch_resources(heard, unless=lambda op: operations.of(op).effect == "reads")
+
+
+@contextlib.contextmanager
+def noting_changes() -> Iterator[None]:
+    """Around a step that calls Python. In it, `refresher` passes on what Python has assigned."""
+    _changed.append([])
+    try:
+        yield
+    finally:
+        _changed.pop()
+
+
+@functools.cache
+def refresher() -> reading.Concrete:
+    def refresh() -> list[np.ndarray]:
+        while _changed and _changed[-1]:
+            handle = _changed[-1].pop()
+            for copy in of(handle).variables.values():
+                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=read(handle))
+        return []
+
+    def call() -> None:
+        tf.numpy_function(refresh, [], [])
+
+    return tf.function(call, autograph=False).get_concrete_function()
 
 
 @contextlib.contextmanager

@@ -96,4 +96,4 @@ def join(handle: tf.Tensor) -> None:
 
 @functools.cache
 def _watch_for_uses() -> None:
-    runtime.watch_resources(lambda _op, handle: join(handle), reads=True)
+    runtime.watch_resources(lambda _op, handle: join(handle))

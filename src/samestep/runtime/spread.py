@@ -1,56 +1,75 @@
 """The engine's front: a function traced for one device, called on all of them."""
 
+import contextlib
 import functools
 import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from samestep.cluster.workers import Workers
 from samestep.compat import runtime
 from samestep.graph import reading
-from samestep.graph.nodes import Function, Node
+from samestep.graph.nodes import CannotSplit, Function, Node, Value
 from samestep.graph.pruning import prune
+from samestep.graph.verifying import verify
 from samestep.graph.writing import Executable
-from samestep.partition import inner_batches, sharding
-from samestep.partition.facts import CannotSplit
+from samestep.partition import rewrite, sharding
 from samestep.partition.placement import Placement
-from samestep.partition.rewrite import Input, Rewritten, rewrite
-from samestep.passes import batch_norm_kernels, embeddings, recomputing, stateless
+from samestep.partition.plan.plan import Plan
+from samestep.partition.rewrite import Input
+from samestep.passes import (
+    batch_norm_kernels,
+    embeddings,
+    host_calls,
+    inner_batches,
+    recomputing,
+    repeats,
+    stateless,
+)
+from samestep.passes.kept_kernels import KeptKernel
 from samestep.runtime import copies, shards, tuning
 from samestep.runtime.tuning import Tuning
-
-# XLA needs the size of each result in advance. It would fail, or compile again for every batch.
-_SIZED_BY_THEIR_DATA = {"Bincount", "DenseBincount", "Unique", "UniqueV2", "Where"}
 
 
 class Spread:
     """Gives what the function gives on one device, and changes its variables as it would.
 
-    `seed` stands in for the seeds that `tf.random` operations in it lack.
+    `seed` stands in for the seeds that `tf.random` operations in it lack. `graph` is the result of
+    `try_to_read`, if the caller has that. A function that cannot be read fails in `program`.
     """
 
-    def __init__(self, concrete: Any, placement: Placement, choices: Tuning, seed: int = 0) -> None:
+    def __init__(
+        self,
+        concrete: reading.Concrete,
+        placement: Placement,
+        choices: Tuning,
+        seed: int = 0,
+        graph: Function | Exception | None = None,
+    ) -> None:
         self.placement, self.tuning = placement, choices
         self._concrete = concrete  # Also keeps alive the functions that its graph names.
         self._seed = seed
-        self._programs: dict[Any, Program] = {}
-        self._refusals: dict[Any, CannotSplit] = {}
-        graph = reading.read(concrete)
-        self._unused: Function | None = graph  # Compiling changes a graph, so each needs its own.
+        self._programs: dict[_Key, Program] = {}
+        self._refusals: dict[_Key, CannotSplit] = {}
+        self._kernels: dict[int, KeptKernel] = {}
+        graph = graph or try_to_read(concrete)
+        self._unused: Function | Exception | None = graph  # Compiling uses a graph up.
+        if isinstance(graph, Exception):
+            graph = Function([Value(tensor.dtype) for tensor in concrete.graph.inputs])
+            self.written = [i for i, one in enumerate(graph.inputs) if one.dtype == tf.resource]
+        else:
+            self.written = _written_inputs(graph)
         self._shapes = [value.shape for value in graph.inputs]
         self.operations = {node.op for node in graph.walk()}
-        self.written = _written_inputs(graph)
+        self.convolves = any(node.operation.convolves for node in graph.walk())
         # How far each `tf.random` operation has come in its stream of numbers.
-        self.counters = [
-            tf.Variable(0, False, dtype=tf.int64) for _ in range(stateless.count(graph))
-        ]
+        self.counters = [tf.Variable(0, False, dtype=tf.int64) for _ in stateless.samplers(graph)]
         # A convolution on one row needs a graph of its own, which is for one batch size.
-        convolves = any("Conv" in op for op in self.operations) and not placement.mesh.on_gpus
-        self._least_rows = 2 if convolves else 1
+        self._least_rows = 2 if self.convolves and not placement.mesh.on_gpus else 1
 
     def program(
         self, inputs: tuple[Input, ...], rows: int, *, on_one_device: bool = False
@@ -61,12 +80,13 @@ class Spread:
             given.batch_axis is not None and shape and shape[given.batch_axis]
             for shape, given in zip(self._shapes, inputs, strict=True)
         )
-        key = inputs, placement, rows if fixed else None
+        key = _Key(inputs, placement, rows if fixed else None)
         if key in self._refusals:
             raise self._refusals[key].with_traceback(None)
         if key not in self._programs:
             try:
-                self._programs[key] = self._compile(*key)
+                with tuning.no_garbage_collection():
+                    self._programs[key] = self._compile(*key)
             except CannotSplit as error:
                 self._refusals[key] = error
                 raise
@@ -75,61 +95,100 @@ class Spread:
     def _compile(
         self, inputs: tuple[Input, ...], placement: Placement, rows: int | None
     ) -> "Program":
-        with tuning.no_garbage_collection():
-            graph, self._unused = self._unused or reading.read(self._concrete), None
-            stateless.rewrite(graph, self._seed)
-            recomputing.rewrite(graph)
-            prune(graph)
-            size = sum(1 for _ in graph.walk())
-            if placement.count > 1:
-                batch_norm_kernels.rewrite(graph, placement)
-                pairs = zip(graph.inputs, inputs, strict=False)
-                shapes = {value: how.variable.shape for value, how in pairs if how.variable}
-                embeddings.rewrite(graph, shapes, self.tuning.sparse_bytes)
-                inner_batches.rewrite(graph, placement.count)
-            inputs += (Input(variable=tf.TensorSpec([], tf.int64)),) * len(self.counters)
-            given = list(zip(graph.inputs, inputs, strict=True))
-            state = {value: how.variable for value, how in given if how.may_be_sharded}
-            sharded = sharding.choose(graph, state, placement.mesh) if state else set()
-            rewritten = rewrite(
-                graph,
-                inputs,
-                placement,
-                rows=rows,
-                sharded=sharded,
-                bucket_bytes=self.tuning.bucket_bytes,
-                xla=functools.partial(_compiled_by_xla, self.tuning, placement.mesh.on_gpus),
-            )
-            config = tuning.graph_settings(optimize=size <= self.tuning.grappler_up_to)
-            return Program(
-                Executable(rewritten.function, config),
-                rewritten,
-                placement,
-                inputs,
-                [i for i in _written_inputs(graph) if inputs[i].variable],
-                {i for i, value in enumerate(graph.inputs) if value in sharded},
-                [counter.handle for counter in self.counters],
-                self.placement.mesh.workers,
-            )
+        graph, self._unused = self._unused or try_to_read(self._concrete), None
+        if isinstance(graph, Exception):
+            raise graph
+        calls_python = any(node.operation.effect == "python" for node in graph.walk())
+        if calls_python and len(placement.mesh.devices) > 1:
+            host_calls.rewrite(graph, copies.refresher())
+        stateless.rewrite(graph, self._seed, self._kernels)
+        recomputing.rewrite(graph)
+        prune(graph)
+        size = sum(1 for _ in graph.walk())
+        if placement.count > 1:
+            self._prepare_to_split(graph, inputs, placement)
+        inputs += (Input(variable=tf.TensorSpec([], tf.int64)),) * len(self.counters)
+        given = list(zip(graph.inputs, inputs, strict=True))
+        state = {value: how.variable for value, how in given if how.may_be_sharded}
+        sharded = sharding.choose(graph, state, placement.mesh) if state else set()
+        verify(graph, "after the passes")
+        written = [i for i in _written_inputs(graph) if inputs[i].variable]
+        plan = rewrite.plan(graph, inputs, placement, rows=rows, sharded=sharded)
+        xla = functools.partial(_compiled_by_xla, self.tuning, placement.mesh.on_gpus)
+        lowered = rewrite.lower(plan, inputs, bucket_bytes=self.tuning.bucket_bytes, xla=xla)
+        config = tuning.graph_settings(optimize=size <= self.tuning.grappler_up_to)
+        return Program(
+            Executable(lowered, config),
+            plan,
+            lowered,
+            inputs,
+            written,
+            {i for i, value in enumerate(graph.inputs) if value in sharded},
+            [counter.handle for counter in self.counters],
+            self.placement.mesh.workers,
+            calls_python,
+        )
+
+    def _prepare_to_split(
+        self, graph: Function, inputs: tuple[Input, ...], placement: Placement
+    ) -> None:
+        batch_norm_kernels.rewrite(
+            graph, slices=placement.count, groups=placement.groups, on_gpus=placement.mesh.on_gpus
+        )
+        pairs = zip(graph.inputs, inputs, strict=False)
+        shapes = {value: how.variable.shape for value, how in pairs if how.variable}
+        embeddings.rewrite(graph, shapes, self.tuning.sparse_bytes)
+        repeats.rewrite(graph)
+        inner_batches.rewrite(graph, placement.count)
+
+
+class _Key(NamedTuple):
+    inputs: tuple[Input, ...]
+    placement: Placement
+    rows: int | None
+
+
+class Collective(NamedTuple):
+    op: str
+    bytes: float  # That each replica gives. Infinite if only the running graph knows.
+
+
+def try_to_read(concrete: reading.Concrete) -> Function | Exception:
+    try:
+        verify(graph := reading.read(concrete), "after reading")
+    except Exception as error:  # The function is valid without samestep, and can run as it is.
+        return error
+    return graph
 
 
 @dataclass
 class Program:
     executable: Executable
-    rewritten: Rewritten
-    placement: Placement
+    plan: Plan
+    lowered: Function  # The graph of all of this worker's devices.
     inputs: tuple[Input, ...]
     written: list[int]  # The inputs that are variables which it changes.
     sharded: set[int]  # The inputs that are variables of which each replica has a piece.
     counters: list[tf.Tensor]
     workers: Workers  # All that call it. For a batch of few rows, each runs it by itself.
+    calls_python: bool
 
     def __post_init__(self) -> None:
+        self.placement = self.plan.placement
         self._others = self.placement.mesh.devices[1:]
         self._current = frozenset(self._others)
         self._bounds = functools.lru_cache(maxsize=256)(self._bounds_tensor)
         if self._others:
             copies.watch_for_changes()
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """Those that each device takes part in. One in a loop or a branch is listed once."""
+        return [
+            Collective(node.op, node.tag)
+            for node in self.lowered.walk()
+            if isinstance(node.tag, int | float) and node.device == self.placement.mesh.devices[0]
+        ]
 
     def __call__(self, given: Sequence[Any], rows: int) -> list[tf.Tensor]:
         """An input that comes in slices is a list of tensors."""
@@ -153,7 +212,8 @@ class Program:
                 flat += tensor if how.in_slices else [tensor]
         current: frozenset[str] = frozenset()
         try:
-            with self.placement.mesh.workers.meeting():
+            noting = copies.noting_changes() if self.calls_python else contextlib.nullcontext()
+            with self.placement.mesh.meeting(), noting:
                 outputs = self.executable(flat)
             current = self._current
             return outputs
@@ -179,9 +239,9 @@ def _written_inputs(graph: Function) -> list[int]:
 def _compiled_by_xla(choices: Tuning, on_gpus: bool, node: Node) -> bool:
     if choices.xla == "never" or not (node.xla or choices.xla == "always"):
         return False
-    if node.op in _SIZED_BY_THEIR_DATA:
+    if node.operation.sized_by_data:
         return False
-    return on_gpus or "Conv" not in node.op  # On a CPU, oneDNN's convolutions beat XLA's.
+    return on_gpus or not node.operation.convolves  # On a CPU, oneDNN's convolutions beat XLA's.
 
 
 def out_of_memory(

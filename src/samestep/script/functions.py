@@ -1,51 +1,73 @@
 """One trace of a `tf.function` of the script or of Keras, as the engine runs it."""
 
+import contextlib
 import dataclasses
 import secrets
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from samestep.compat import scripts
 from samestep.errors import InputError, SamestepError
-from samestep.partition.facts import CannotSplit
-from samestep.partition.rewrite import COSTLY
+from samestep.graph import nodes, operations
+from samestep.graph.nodes import CannotSplit
+from samestep.graph.reading import Concrete
+from samestep.partition.placement import Placement
 from samestep.runtime import copies, shards, spread, tuning
 from samestep.runtime.spread import Program, Spread
 from samestep.script import batches
 from samestep.script.session import Session
 
+_CHANGE_IT = "Change that part of the step to spread it."
 _SPLIT_ROWS = (
     "Make the step's batch an argument of the tf.function, with its rows on the first axis."
 )
+
+
+class Prepared(NamedTuple):
+    """How a function runs for arguments of some sizes."""
+
+    program: Program | None  # None if TensorFlow is to run the function as it is.
+    rows: int
+    is_spread: bool  # Whether most of its arithmetic is split.
 
 
 class Function:
     """One trace of a function that runs a model."""
 
     def __init__(
-        self, session: Session, concrete: Any, count: int, *, trains: bool, everywhere: bool
+        self,
+        session: Session,
+        concrete: Concrete,
+        graph: nodes.Function | Exception,
+        count: int,
+        *,
+        trains: bool,
+        kind: str | None,
     ) -> None:
-        """Unless all workers are sure to call it (`everywhere`), each runs it by itself."""
+        """`kind` is that of Keras's step, if it is one: "train", "test" or "predict"."""
         self._session, self.concrete, self.trains = session, concrete, trains
         placement = session.placement
-        if not everywhere:
+        if not trains and kind != "test":  # The other workers may not call it.
             placement = dataclasses.replace(
                 placement, mesh=placement.mesh.first(len(placement.mesh.devices))
             )
         # The seed serves only a script that has set none, and so is not to be repeated.
-        self.engine = Spread(concrete, placement, tuning.choose(placement), secrets.randbits(63))
+        seed = secrets.randbits(63)
+        self.engine = Spread(concrete, placement, tuning.choose(placement), seed, graph)
         self._roles = batches.roles_of(concrete, count)
         self.captured: list[tf.Tensor] = concrete.captured_inputs
         self.is_rewritten = True
-        self._programs: dict[Any, tuple[Program | None, int, bool]] = {}
+        self._prepared: dict[tuple[tuple[int, ...], ...], Prepared] = {}
+        self._axis: int | None = 0  # Of the arguments, along which the batch lies.
+        self._axis_is_sure = kind is not None or placement.count == 1
 
     @classmethod
     def of(
-        cls, session: Session, concrete: Any, arguments: list[tf.Tensor], kind: str | None
+        cls, session: Session, concrete: Concrete, arguments: list[tf.Tensor], kind: str | None
     ) -> "Function | None":
         """None for a function that only saves, preprocesses, resets or applies gradients."""
         handles = [
@@ -53,25 +75,22 @@ class Function:
         ]
         if not handles or any(x.dtype in (tf.resource, tf.variant) for x in concrete.outputs):
             return None
-        graph = concrete.graph.as_graph_def()
-        nodes = [
-            *graph.node,
-            *(node for inner in graph.library.function for node in inner.node_def),
-        ]
+        graph = spread.try_to_read(concrete)
+        if isinstance(graph, Exception):
+            found = [
+                (op.name, operations.TABLE.get(op.type)) for op in concrete.graph.get_operations()
+            ]
+        else:
+            found = [(node.name, node.operation) for node in graph.walk()]
         trains = any(
-            node.name.startswith(("gradient_tape", "gradients/")) or "/gradient_tape/" in node.name
-            for node in nodes
+            name.startswith(("gradient_tape", "gradients/")) or "/gradient_tape/" in name
+            for name, _ in found
         )
-        if not (
-            trains
-            or any(node.op.startswith(COSTLY) for node in nodes)
-            or (kind and any(x.shape.rank for x in arguments))
-        ):
+        costly = any(operation and operation.cost for _, operation in found)
+        if not (trains or costly or (kind and any(x.shape.rank for x in arguments))):
             return None
         trains = kind == "train" or (trains and kind is None)
-        return cls(
-            session, concrete, len(arguments), trains=trains, everywhere=trains or kind == "test"
-        )
+        return cls(session, concrete, graph, len(arguments), trains=trains, kind=kind)
 
     @property
     def handles(self) -> list[tf.Tensor]:
@@ -85,10 +104,7 @@ class Function:
         self, arguments: list[tf.Tensor], captured: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
         """The flat outputs, or None if TensorFlow is to run the function as it is."""
-        key = tuple(scripts.shape_and_type(x)[0][:1] for x in arguments)
-        if key not in self._programs or "shape" in self._roles:
-            self._programs[key] = self._prepare(arguments, captured)
-        program, rows, is_spread = self._programs[key]
+        program, rows, is_spread = self.prepared(arguments, captured)
         self._session.count(trains=self.trains, spread=is_spread)
         if self.engine.placement.mesh.workers.count > 1:
             self.require_same_batch(arguments)
@@ -98,6 +114,16 @@ class Function:
             assert program
             error.add_note(spread.out_of_memory(error, program.placement, rows, script=True))
             raise
+
+    def prepared(self, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Prepared:
+        """It is compiled, and any warning is given, when such arguments first come."""
+        if (key := self._key(arguments)) not in self._prepared or "shape" in self._roles:
+            prepared = self._prepare(arguments, captured)
+            self._prepared[key := self._key(arguments)] = prepared
+        return self._prepared[key]
+
+    def _key(self, arguments: list[tf.Tensor]) -> tuple[tuple[int, ...], ...]:
+        return tuple(scripts.shape_and_type(x)[0][: 1 + (self._axis or 0)] for x in arguments)
 
     def require_same_batch(self, arguments: Sequence[tf.Tensor]) -> None:
         workers = self.engine.placement.mesh.workers
@@ -109,49 +135,77 @@ class Function:
                 "Do not shard the data, and seed what shuffles it, such as NumPy's `default_rng`."
             )
 
-    def _prepare(
-        self, arguments: list[tf.Tensor], captured: list[tf.Tensor]
-    ) -> tuple[Program | None, int, bool]:
-        session, placement, first = self._session, self.engine.placement, not self._programs
+    def _prepare(self, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Prepared:
+        session, placement, first = self._session, self.engine.placement, not self._prepared
         if first and self.trains and session.sharded_optimizers:
             shards.allow(session.sharded_optimizers)
-        of_arguments, found = batches.describe(arguments, self._roles)
-        inputs, rows = (*of_arguments, *map(spread.describe, captured)), found or placement.count
         if first and placement.mesh.workers.count > 1:
             self._require_same_variables([*arguments, *captured])
         try:
-            try:
-                program = self.engine.program(inputs, rows)
-            except CannotSplit as error:
-                self._warn(
-                    str(error), "Change that part of the step to spread it.", error.operation
-                )
-                return self.engine.program(inputs, rows, on_one_device=True), rows, False
+            return self._spread_or_whole(arguments, captured)
         except SamestepError:
             raise
+        except CannotSplit as error:
+            self._warn(str(error), _CHANGE_IT, error.operation)
         except Exception as error:  # The script is valid without samestep, so it must go on.
             self._warn(f"samestep failed to rewrite its graph ({error!r})", "Please report that.")
-            self.is_rewritten = False
-            return None, rows, False
+        self.is_rewritten = False
+        return Prepared(None, 0, False)
 
-        used, rewritten = program.placement, program.rewritten
-        is_spread = placement.count == 1 or (used.count > 1 and rewritten.is_split)
-        if used.count == 1 and not is_spread:
-            if first:
+    def _spread_or_whole(self, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Prepared:
+        def compiled(axis: int | None, *, on_one_device: bool = False) -> tuple[Program, int]:
+            inputs, found = batches.describe(arguments, self._roles, axis)
+            inputs += tuple(map(spread.describe, captured))
+            rows = found or self.engine.placement.count
+            return self.engine.program(inputs, rows, on_one_device=on_one_device), rows
+
+        try:
+            if not self._axis_is_sure:
+                self._axis, self._axis_is_sure = self._batch_axis(compiled, arguments), True
+            program, rows = compiled(self._axis)
+        except CannotSplit as error:
+            program, rows = compiled(self._axis, on_one_device=True)
+            self._warn(str(error), _CHANGE_IT, error.operation)
+            return Prepared(program, rows, False)
+        return Prepared(program, rows, self._judge(program, rows))
+
+    def _batch_axis(
+        self, compiled: Callable[[int], tuple[Program, int]], arguments: list[tf.Tensor]
+    ) -> int | None:
+        """The first axis, unless the plan shows that the second is better, or neither a batch."""
+        slices, (program, rows) = self.engine.placement.count, compiled(0)
+        merit = batches.merit(program, rows, slices)
+        # A few images are a small batch, and another plan for them would take long to no end.
+        few_images = self.engine.convolves and rows < slices and (merit[1] or rows == 1)
+        doubtful = (merit[0] < 0.9 or not merit[1]) and not few_images
+        if doubtful and batches.describe(arguments, self._roles, 1)[1]:
+            with contextlib.suppress(CannotSplit):
+                other = batches.merit(*compiled(1), slices)
+                if other > merit and other[1]:
+                    return 1
+        return None if batches.holds_features(program.plan) else 0
+
+    def _judge(self, program: Program, rows: int) -> bool:
+        """Whether the function counts as spread. The user is told how, or why not."""
+        used, estimate = program.placement, program.plan.estimate(rows)
+        if self.engine.placement.count == 1:
+            return True
+        if estimate.split > 0.5:
+            has_batch = any(one.batch_axis is not None or one.extra_rows for one in program.inputs)
+            if self.trains and has_batch and used.mesh.size > 1:
+                self._session.say_once("split", _how_it_is_split(used, rows))
+            return True
+        if used.count == 1:
+            if not self._prepared:
                 self._warn("its batch has one row", "Give it larger batches.")
-        elif not is_spread and (node := rewritten.first_gather) is not None:
-            self._warn(
-                f"{node.op} needs all rows at once, and what follows cannot be split",
-                _SPLIT_ROWS,
-                node.source,
-            )
-        elif not is_spread:
+        elif gathers := estimate.gathers:
+            reason = f"{gathers[0].cause}, and what follows cannot be split"
+            self._warn(reason, _SPLIT_ROWS, gathers[0].node.source)
+        else:
             self._warn("no batch was found in it", _SPLIT_ROWS)
-        elif self.trains and found and used.mesh.size > 1:
-            session.say_once("split", _how_it_is_split(used, rows))
-        return program, rows, is_spread
+        return False
 
-    def _warn(self, reason: str, way_out: str, operation: Any = None) -> None:
+    def _warn(self, reason: str, way_out: str, operation: tf.Operation | None = None) -> None:
         if self.trains:
             self._session.warn_of_one_device(reason, way_out, operation)
 
@@ -179,7 +233,7 @@ def checksum(tensors: Any) -> int:
     return total
 
 
-def _how_it_is_split(placement: Any, rows: int) -> str:
+def _how_it_is_split(placement: Placement, rows: int) -> str:
     bounds, shares = placement.bounds(rows), [0] * placement.mesh.size
     for number in range(placement.count):
         shares[placement.replica_of(number)] += bounds[number + 1] - bounds[number]

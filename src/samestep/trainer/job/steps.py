@@ -15,7 +15,7 @@ from samestep.compat import models
 from samestep.data.shards import Chunk
 from samestep.errors import InputError, SamestepError
 from samestep.graph import reading
-from samestep.partition.facts import CannotSplit
+from samestep.graph.nodes import CannotSplit
 from samestep.partition.placement import Placement
 from samestep.partition.rewrite import Input
 from samestep.runtime import spread, tuning

@@ -12,22 +12,26 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.graph.nodes import Node
-from samestep.partition.facts import BroadcastAxes, Dims, Fact
-from samestep.partition.sizes import UNKNOWN, Size, divide, same
+from samestep.partition.shapes.facts import BroadcastAxes, Dims, Fact
+from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Size, divide, same
 
 _LARGEST = 64  # Elements. A larger tensor is data, not a shape.
 _TYPES = (tf.int32, tf.int64, tf.bool)
-SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank", "VariableShape"}
+_MODEST = 1 << 15  # A size that is multiplied by more than this may wrap around in int32.
+
+Contents = np.ndarray | BroadcastAxes | None
 
 
-def evaluate(node: Node, facts: Sequence[Fact], exceeds_one: Callable[[Size], bool]) -> list[Any]:
+def evaluate(
+    node: Node, facts: Sequence[Fact], exceeds_one: Callable[[Size], bool]
+) -> list[Contents]:
     """The contents of each output, or None where they are not known."""
-    unknown = [None] * len(node.outputs)
+    unknown: list[Contents] = [None] * len(node.outputs)
     if node.op == "StringSplitV2" and facts[0].dims:
         return [None, None, _array([facts[0].dims[0], UNKNOWN])]
     if not node.outputs or any(value.dtype not in _TYPES for value in node.outputs):
         return unknown
-    if node.op in SHAPE_OPS:
+    if node.operation.role == "shape":
         if any(fact.dims is None for fact in facts):
             return unknown
         measure: Any = {"Size": math.prod, "Rank": len}.get(node.op, tuple)
@@ -94,11 +98,10 @@ def entries(fact: Fact) -> list[Size] | None:
 
 
 def _given(fact: Fact) -> Any:
-    if fact.contents is not None:
-        return fact.contents if isinstance(fact.contents, np.ndarray) else None
-    small = fact.dims is not None and all(type(size) is int for size in fact.dims)
-    if small and math.prod(fact.dims or ()) <= _LARGEST:
-        return np.full(fact.dims or (), UNKNOWN, object)
+    if fact.contents is not None or fact.axes is not None:
+        return fact.contents
+    if (shape := fact.static_shape) is not None and math.prod(shape) <= _LARGEST:
+        return np.full(shape, UNKNOWN, object)
     return None
 
 
@@ -112,7 +115,7 @@ def _aligned(a: Sequence[Size], b: Sequence[Size]) -> list[tuple[Size, Size]]:
     return list(zip(*([1] * (rank - len(one)) + list(one) for one in (a, b)), strict=True))
 
 
-def _summed_axes(own: Dims, other: Dims, exceeds_one: Callable[[Size], bool]) -> Any:
+def _summed_axes(own: Dims, other: Dims, exceeds_one: Callable[[Size], bool]) -> Contents:
     pairs, missing = _aligned(own, other), max(0, len(other) - len(own))
     axes = [
         i
@@ -144,7 +147,14 @@ def _reduction(function: Callable[..., Any]) -> Any:
 def _cast(node: Node, x: np.ndarray) -> Any:
     if node.outputs[0].dtype == tf.bool:
         return _elementwise(bool, lambda _: UNKNOWN)(node, x)
+    if node.outputs[0].dtype.size > node.inputs[0].dtype.size:
+        return _elementwise(int, _unless_it_may_wrap)(node, x)
     return x
+
+
+def _unless_it_may_wrap(size: Size) -> Size:
+    large = isinstance(size, Polynomial) and any(abs(c) > _MODEST for _, c in size.terms)
+    return UNKNOWN if large else size
 
 
 def _stitch(node: Node, *given: np.ndarray) -> np.ndarray:
@@ -165,13 +175,16 @@ def _concat_offsets(_node: Node, axis: np.ndarray, *shapes: np.ndarray) -> list[
 
 
 def _gather(node: Node, x: np.ndarray, indices: np.ndarray, axis: np.ndarray) -> Any:
-    if node.attr("batch_dims"):
+    if node.attr("batch_dims") or (indices.astype(int) < 0).any():
         raise ValueError("Only plain gathers are worked out here.")
     return np.take(x, indices.astype(int), axis.item())
 
 
 def _slice(_node: Node, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> np.ndarray:
-    return x[tuple(slice(b, None if n == -1 else b + n) for b, n in zip(begin, size, strict=True))]
+    ends = [whole if n == -1 else b + n for whole, b, n in zip(x.shape, begin, size, strict=True)]
+    if not all(0 <= b <= end <= whole for whole, b, end in zip(x.shape, begin, ends, strict=True)):
+        raise ValueError("The slice is out of bounds.")
+    return x[tuple(map(slice, begin, ends))]
 
 
 def _range(_node: Node, *bounds: np.ndarray) -> np.ndarray:

@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from samestep.graph.nodes import Node
-from samestep.partition.sizes import UNKNOWN, Size
+from samestep.partition.shapes.sizes import UNKNOWN, Size
 
 Dims = tuple[Size, ...]
 
@@ -18,7 +17,8 @@ class Layout:
     replicated: Every device has all of it, as it has the weights.
     once: The first device has all of it.
     split: Each slice of the batch has its own part of `axis`. That axis holds `rows` blocks of
-        equal length, and the slices are dealt whole blocks.
+        equal length, and the slices are dealt whole blocks. With `repeats`, it holds that many
+        such runs of blocks one after the other, and a slice has its blocks of each.
     partial: Each slice has a tensor of the full shape, and the tensor is their sum.
     local: Each slice has a tensor that means something to that slice alone.
     sharded: Each replica has a piece of the flattened tensor, as `sharding.py` cuts it.
@@ -26,11 +26,17 @@ class Layout:
 
     kind: Literal["replicated", "once", "split", "partial", "local", "sharded"]
     axis: int = 0
-    rows: Size = None
+    rows: Size = 0
+    repeats: int = 1
 
     @property
     def is_whole(self) -> bool:
         return self.kind in ("replicated", "once")
+
+    @property
+    def by_slice(self) -> bool:
+        """Whether each slice has a tensor, and not each device."""
+        return self.kind in ("split", "partial", "local")
 
 
 REPLICATED, ONCE = Layout("replicated"), Layout("once")
@@ -51,26 +57,23 @@ class Fact:
 
     dims: Dims | None  # Of the whole tensor. None if even the rank is unknown.
     layout: Layout = REPLICATED
-    contents: Any = None  # Of small integer tensors: an array of sizes, or BroadcastAxes.
+    contents: np.ndarray | None = None  # Of a small integer tensor: an array of sizes.
     from_batch: bool = False  # Whether it is computed from the batch or from random numbers.
     empty: bool = False  # A TensorList or an Optional that holds no tensor yet.
+    axes: BroadcastAxes | None = None  # In place of contents, for the axes of a gradient's sum.
 
     @property
     def is_known(self) -> bool:
         """Whether its value follows from constants and shapes alone."""
-        contents = self.contents
-        return isinstance(contents, np.ndarray) and all(x is not UNKNOWN for x in contents.flat)
+        return self.contents is not None and all(x is not UNKNOWN for x in self.contents.flat)
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        sizes = tuple(size for size in self.dims or () if isinstance(size, int))
+        return sizes if self.dims is not None and len(sizes) == len(self.dims) else None
 
     def integers(self) -> Any:
         """Its value as Python integers, if that is a constant."""
-        contents = self.contents
-        constant = isinstance(contents, np.ndarray) and all(type(x) is int for x in contents.flat)
-        return contents.tolist() if constant else None
-
-
-class CannotSplit(Exception):
-    """The graph has to run on one device. The message says why, as the end of a sentence."""
-
-    def __init__(self, reason: str, node: Node | None = None) -> None:
-        super().__init__(reason)
-        self.operation = node and node.source
+        if self.contents is None or any(type(x) is not int for x in self.contents.flat):
+            return None
+        return self.contents.tolist()

@@ -5,12 +5,13 @@ slice, or of a group of slices, which no one-device operation can express.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from samestep.graph.nodes import Node
 from samestep.graph.reading import MARKER
+
+Mark = Callable[[tf.Tensor], tf.Tensor]
 
 
 def enter(rows: tf.Tensor, *, like: tf.Tensor) -> tf.Tensor:
@@ -51,12 +52,12 @@ def group_sum(own: tf.Tensor) -> tf.Tensor:
 def kind(node: Node) -> str | None:
     """Which mark a node is: "enter", "leave", "total" or "group"."""
     _, found, rest = node.name.rpartition("/")[2].partition(MARKER)
-    return rest.split("_")[0] if found and node.op in ("Identity", "IdentityN") else None
+    return rest.split("_")[0] if found and node.operation.role == "identity" else None
 
 
-def _marked(forward: Callable[[Any], Any], backward: Callable[[Any], Any]) -> Any:
-    def with_gradient(x: tf.Tensor) -> Any:
-        def gradient(dy: Any) -> Any:
+def _marked(forward: Mark, backward: Mark) -> Mark:
+    def with_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Mark]:
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
             return backward(tf.ensure_shape(tf.convert_to_tensor(dy), y.shape))
 
         y = forward(x)

@@ -12,12 +12,13 @@ import tensorflow as tf
 from samestep.cluster.collectives import Group
 from samestep.data.sources import ALIGNMENT
 from samestep.graph.building import Builder
-from samestep.graph.nodes import Function, Node, Value
-from samestep.partition import ordering, sharding
-from samestep.partition.facts import CannotSplit
-from samestep.partition.placement import Placement, Slice
-from samestep.partition.scope import ALL_GATHER, REDUCE_SCATTER, Exchange
+from samestep.graph.nodes import CannotSplit, Exchange, Function, Node, Slice, Value
+from samestep.partition import sharding
+from samestep.partition.collectives import ordering
+from samestep.partition.placement import Placement
 
+# What lowering leaves for this module. Each has an `Exchange` as its tag.
+ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER = "_AllReduce", "_ReduceScatter", "_AllGather"
 _REDUCE, _GATHER = "CollectiveReduceV2", "CollectiveGatherV2"
 _REDUCE_SCATTER, _ALL_TO_ALL = "CollectiveReduceScatterV2", "CollectiveAllToAllV2"
 _SMALL_BYTES = 1 << 16  # Between hosts, less than this is gathered, which takes half the hops.
@@ -44,31 +45,42 @@ def lower(
             writer.reduce_scatter(node)
         for node in (node for node in nodes if node.op == ALL_GATHER):
             writer.all_gather(node)
-        for bucket in _buckets([node for node in nodes if node.op == "_Sum"], bucket_bytes):
+        for bucket in _buckets([node for node in nodes if node.op == ALL_REDUCE], bucket_bytes):
             writer.sum(bucket)
         for node in nodes:
-            if any(n.op.startswith("Collective") for f in node.functions for n in f.walk()):
+            if node.functions and node.has_collective:
                 node.after += writer.latest.values()
                 writer.latest = dict.fromkeys(placement.mesh.devices, node)
-    lowered = "_Sum", REDUCE_SCATTER, ALL_GATHER
+    lowered = ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER
     function.nodes = [node for node in function.nodes if node.op not in lowered]
     if "While" in within[1:] and placement.mesh.workers.count > 1:
         # TensorFlow names an inner loop in its own way on each worker, and a collective meets only
         # those in a loop of its name. In a function of its own, it is in no loop.
         for node in function.nodes:
-            if node.op.startswith("Collective"):
+            if node.operation.role == "collective":
                 Builder(function).run_apart(node)
     ordering.sort(function)
 
 
+def _exchange(node: Node) -> Exchange:
+    assert isinstance(node.tag, Exchange)
+    return node.tag
+
+
+def _shape(node: Node) -> list[int]:
+    shape = _exchange(node).shape
+    assert shape is not None
+    return list(shape)
+
+
 def _buckets(sums: list[Node], limit: float) -> Iterator[list[Node]]:
     """Sums of one type and known size go together, in the order in which they are ready."""
-    open_buckets: dict[Any, list[Node]] = {}
+    open_buckets: dict[tuple[tf.DType, tuple[Slice, ...]], list[Node]] = {}
     for node in sums:
-        if node.tag.shape is None:
+        if _exchange(node).shape is None:
             yield [node]
             continue
-        key = node.outputs[0].dtype, tuple(node.tag.slices)
+        key = node.outputs[0].dtype, tuple(_exchange(node).slices)
         open_buckets.setdefault(key, []).append(node)
         if _bytes(open_buckets[key]) >= limit:
             yield open_buckets.pop(key)
@@ -76,9 +88,9 @@ def _buckets(sums: list[Node], limit: float) -> Iterator[list[Node]]:
 
 
 def _bytes(bucket: Sequence[Node]) -> float:
-    if bucket[0].tag.shape is None:
+    if _exchange(bucket[0]).shape is None:
         return math.inf
-    return sum(math.prod(node.tag.shape) * node.outputs[0].dtype.size for node in bucket)
+    return sum(math.prod(_shape(node)) * node.outputs[0].dtype.size for node in bucket)
 
 
 @dataclass
@@ -91,7 +103,7 @@ class _Writer:
         self._on = [Builder(self.function, name) for name in self.placement.mesh.devices]
 
     def sum(self, bucket: list[Node]) -> None:
-        mesh, slices = self.placement.mesh, bucket[0].tag.slices
+        mesh, slices = self.placement.mesh, _exchange(bucket[0]).slices
         if not slices:  # One addend from each worker.
             addends, group = {0: bucket[0].inputs}, mesh.first_devices
         elif self.placement.virtual:
@@ -103,7 +115,7 @@ class _Writer:
                 for device, own in _by_device(slices, node.inputs).items():
                     addends[device].append(functools.reduce(self._adder(device), own))
         if group.size > 1:
-            keys = group.new_keys(1 if bucket[0].tag.shape is not None else _SIZE_CLASSES)
+            keys = group.new_keys(1 if _exchange(bucket[0]).shape is not None else _SIZE_CLASSES)
             small = mesh.workers.count > 1 and not group.nccl and _bytes(bucket) < _SMALL_BYTES
             for device, own in addends.items():
                 packed = self._pack(device, bucket, own)
@@ -115,10 +127,10 @@ class _Writer:
 
     def reduce_scatter(self, node: Node) -> None:
         """TensorFlow has one for NCCL alone. Elsewhere, each replica is sent its piece of all."""
-        mesh, entries = self.placement.mesh, math.prod(node.tag.shape)
+        mesh, entries = self.placement.mesh, math.prod(_shape(node))
         group, size, results = mesh.group, sharding.piece_size(entries, mesh), {}
         key = group.new_keys(1)
-        for device, own in _by_device(node.tag.slices, node.inputs).items():
+        for device, own in _by_device(_exchange(node).slices, node.inputs).items():
             builder = self._on[device]
             flat = builder.op("Reshape", functools.reduce(self._adder(device), own), [-1])
             padded = self._padded(device, flat, size * mesh.size - entries)
@@ -130,7 +142,7 @@ class _Writer:
         self._give([node], results)
 
     def all_gather(self, node: Node) -> None:
-        mesh, entries = self.placement.mesh, math.prod(node.tag.shape)
+        mesh, entries = self.placement.mesh, math.prod(_shape(node))
         key, size, results = mesh.group.new_keys(1), sharding.piece_size(entries, mesh), {}
         for device, own in enumerate(node.inputs):
             builder = self._on[device]
@@ -138,7 +150,7 @@ class _Writer:
             padded = self._padded(device, builder.cast(own, _sendable(own.dtype)), missing)
             pieces = self._collective(_GATHER, device, mesh.group, key, padded, [node])
             flat = builder.op("Slice", builder.op("Reshape", pieces, [-1]), [0], [entries])
-            whole = builder.op("Reshape", flat, list(node.tag.shape))
+            whole = builder.op("Reshape", flat, _shape(node))
             results[device] = [builder.cast(whole, own.dtype)]
         self._give([node], results)
 
@@ -173,7 +185,7 @@ class _Writer:
         if mesh.size == 1:
             return {0: added(0, range(placement.count), own_leaves)}
         most, results = max(map(len, subtrees.values())), {}
-        keys = mesh.group.new_keys(1 if bucket[0].tag.shape is not None else _SIZE_CLASSES)
+        keys = mesh.group.new_keys(1 if _exchange(bucket[0]).shape is not None else _SIZE_CLASSES)
         for device, replica in enumerate(mesh.local):
             builder = self._on[device]
             roots = [added(device, span, own_leaves) for span in subtrees[replica]]
@@ -201,7 +213,7 @@ class _Writer:
         if not dtype.is_floating and not dtype.is_integer and dtype != tf.bool:
             raise CannotSplit(f"workers cannot exchange {dtype.name} tensors")
         flat = [builder.op("Reshape", tensor, [-1]) for tensor in tensors]
-        if bucket[0].tag.shape is None:
+        if _exchange(bucket[0]).shape is None:
             missing = builder.op(
                 "Sub", self._padded_size(device, flat[0])[0], builder.op("Size", flat[0])
             )
@@ -225,7 +237,7 @@ class _Writer:
     ) -> list[Value]:
         builder = self._on[device]
         parts = [builder.cast(total, like[0].dtype)]
-        if bucket[0].tag.shape is None:
+        if _exchange(bucket[0]).shape is None:
             size = builder.op("Pack", [builder.op("Size", like[0])])
             return [
                 builder.op(
@@ -243,7 +255,7 @@ class _Writer:
                 for part, (size, gap) in zip(parts, spans, strict=True)
             ]
         return [
-            builder.op("Reshape", part, list(node.tag.shape))
+            builder.op("Reshape", part, _shape(node))
             for part, node in zip(parts, bucket, strict=True)
         ]
 
@@ -258,7 +270,7 @@ class _Writer:
         self, op: str, device: int, group: Group, first_key: int, vector: Value, bucket: list[Node]
     ) -> Value:
         builder, key = self._on[device], self._on[device].constant(first_key)
-        if bucket[0].tag.shape is None:
+        if _exchange(bucket[0]).shape is None:
             key = builder.op("AddV2", key, self._padded_size(device, vector)[1])
         attrs: dict[str, Any] = {"communication_hint": "nccl" if group.nccl else "ring"}
         if op == _GATHER:
@@ -276,11 +288,13 @@ class _Writer:
         for position, device in enumerate(sorted(results)):
             for node, tensor in zip(bucket, results[device], strict=True):
                 identity = self._on[device].node("Identity", tensor)
-                identity.outputs = [value := node.outputs[position]]
-                value.node, value.index = identity, 0
+                identity.outputs.clear()
+                identity.adopt(node.outputs[position])
 
 
 def _sendable(dtype: tf.DType) -> tf.DType:
+    if dtype == tf.bfloat16:  # TensorFlow's gather does not take it.
+        return tf.float32
     return dtype if dtype.is_floating else tf.int64
 
 
@@ -299,4 +313,4 @@ def _halves(span: range) -> tuple[range, range]:
 def _spans(bucket: list[Node]) -> list[tuple[int, int]]:
     """Each tensor's size, and a gap that aligns the next, so that splitting copies nothing."""
     step = ALIGNMENT // bucket[0].outputs[0].dtype.size
-    return [(size, -size % step) for size in (math.prod(node.tag.shape) for node in bucket)]
+    return [(size, -size % step) for size in (math.prod(_shape(node)) for node in bucket)]

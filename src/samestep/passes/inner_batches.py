@@ -9,9 +9,10 @@ import dataclasses
 import tensorflow as tf
 
 from samestep.graph.building import Builder
-from samestep.graph.nodes import Function, Node, Value
+from samestep.graph.nodes import Function, Node, Value, ancestors
 
-ROWS = "_Rows"  # Takes the slices' bounds and the batch's tensors, and returns the tensors.
+ROWS = "_Rows"  # Returns the batch's tensors, which are known to have a row for every slice.
+CHOICE = "samestep_enough_rows"  # The name of the branching node.
 
 
 def rewrite(function: Function, slices: int) -> None:
@@ -26,14 +27,20 @@ def rewrite(function: Function, slices: int) -> None:
 
 def _batch_of(node: Node) -> list[Value]:
     source = node.inputs[0].node if node.op == "OptionalGetValue" else node
-    if source is None or not source.op.startswith("IteratorGetNext"):
+    if source is None or source.operation.role != "iterator":
         return []
     return [v for v in node.outputs if v.shape and v.shape[0] is None and v.dtype != tf.variant]
 
 
 def _branch(function: Function, start: int, tensors: list[Value], slices: int) -> None:
-    small = Function(nodes=function.nodes[start:])
-    del function.nodes[start:]
+    # An effect that does not wait for the batch also happens when the data has run out.
+    later, follow = function.nodes[start:], {function.nodes[start - 1]}
+    for node in later:
+        if not follow.isdisjoint(node.predecessors()):
+            follow.add(node)
+    outside = ancestors([node for node in later if node.has_effect and node not in follow])
+    small = Function(nodes=[node for node in later if node not in outside])
+    function.nodes[start:] = [node for node in later if node in outside]
     own, builder = set(small.nodes), Builder(function)
     small.outputs = [value for value in function.outputs if value.node in own]
     waited_for = [other for node in small.nodes for other in node.after if other not in own]
@@ -46,18 +53,12 @@ def _branch(function: Function, start: int, tensors: list[Value], slices: int) -
         fits = builder.op("LogicalAnd", fits, builder.op("Equal", rows, other))
 
     large = Function()
-    inside, numbers = Builder(large), list(range(slices + 1))
-    even = inside.op("Mul", numbers, inside.op("FloorDiv", rows, slices))
-    bounds = inside.op(
-        "AddV2", even, inside.op("Minimum", numbers, inside.op("FloorMod", rows, slices))
-    )
-    bounds.shape = (slices + 1,)
-    marked = Node(ROWS, "rows", [bounds, *tensors])
+    marked = Node(ROWS, "rows", tensors)
     large.nodes.append(marked)
     values = {tensor: marked.add_output(tensor.dtype, tensor.shape) for tensor in tensors}
     _copy(small, large, values)
 
-    choice = Node("If", "enough_rows", [fits], after=waited_for, functions=[large, small], tag=ROWS)
+    choice = Node("If", CHOICE, [fits], after=waited_for, functions=[large, small])
     results = {value: choice.add_output(value.dtype, value.shape) for value in small.outputs}
     function.nodes.append(choice)
     function.outputs = [results.get(value, value) for value in function.outputs]

@@ -10,21 +10,15 @@ import math
 from collections import defaultdict
 
 from samestep.graph.building import Builder
-from samestep.graph.nodes import Function, Node
-from samestep.partition.placement import Slice
-from samestep.partition.scope import Exchange
+from samestep.graph.nodes import Exchange, Function, Node, Slice
 
 Key = tuple[float, ...]
-
-
-def predecessors(node: Node) -> list[Node]:
-    return [*(value.node for value in node.uses() if value.node), *node.after]
 
 
 def keys(function: Function) -> dict[Node, Key]:
     """For each exchange and each node of a slice, a key that never falls along an edge."""
     heights: dict[Node, tuple[int, int]] = defaultdict(lambda: (0, 0))  # All slices; one group.
-    earlier = {node: predecessors(node) for node in function.nodes}
+    earlier = {node: node.predecessors() for node in function.nodes}
     for node in reversed(function.nodes):
         height, within = heights[node]
         if isinstance(node.tag, Exchange):
@@ -43,7 +37,7 @@ def keys(function: Function) -> dict[Node, Key]:
             continue
         own = tag.slices[0] if isinstance(tag, Exchange) else tag
         waited_for = [turns.get(one, 0) for one in earlier[node] if heights[one][0] == height]
-        turns[node] = max([own.turn if own else 0, *waited_for])
+        turns[node] = max([own.turn if isinstance(own, Slice) else 0, *waited_for])
         if tag is not None:
             found[node] = (-height, turns[node], *([-within] if isinstance(tag, Exchange) else []))
     return found
@@ -62,11 +56,11 @@ def take_turns(function: Function, order: dict[Node, Key]) -> None:
         return
     for earlier, later in itertools.pairwise(sorted(blocks)):
         if earlier[0] == later[0] and earlier[1][0] == later[1][0]:
-            used = {before for node in blocks[earlier] for before in predecessors(node)}
+            used = {before for node in blocks[earlier] for before in node.predecessors()}
             ends = [node for node in blocks[earlier] if node not in used]
             done, members = Builder(function, later[0]).node("NoOp", after=ends), set(blocks[later])
             for node in blocks[later]:
-                if members.isdisjoint(predecessors(node)):
+                if members.isdisjoint(node.predecessors()):
                     node.after.append(done)
 
 
@@ -74,12 +68,12 @@ def sort(function: Function) -> None:
     """Put the nodes back into an order in which they can run."""
     left, ordered = set(function.nodes), []
     for root in function.nodes:
-        stack = [(root, iter(predecessors(root)))] if root in left else []
+        stack = [(root, iter(root.predecessors()))] if root in left else []
         left.discard(root)
         while stack:
             if before := next((node for node in stack[-1][1] if node in left), None):
                 left.remove(before)
-                stack.append((before, iter(predecessors(before))))
+                stack.append((before, iter(before.predecessors())))
             else:
                 ordered.append(stack.pop()[0])
     function.nodes = ordered

@@ -1,41 +1,40 @@
 """What stays known about a tensor that passes through a loop, a branch or a TensorList."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from samestep.graph.nodes import Function, Node
-from samestep.partition.facts import LOCAL, ONCE, REPLICATED, SHARDED, Fact
-from samestep.partition.sizes import UNKNOWN, Size, same, symbols
+from samestep.graph.nodes import Node
+from samestep.partition.shapes.facts import LOCAL, ONCE, REPLICATED, SHARDED, Fact
+from samestep.partition.shapes.sizes import UNKNOWN, Size, Symbol, same, symbols
 
 
-def held_contents(node: Node, given: list[Fact]) -> Any:
+def held_contents(node: Node, given: list[Fact]) -> np.ndarray | None:
     """Shapes are also kept for the backward pass, so a container knows what its items all hold."""
     if node.op != "TensorListPushBack":
         return given[0].contents if len(given) == 1 or node.op == "TensorListPopBack" else None
     return given[1].contents if given[0].empty else _common(given[0].contents, given[1].contents)
 
 
-def _common(a: Any, b: Any) -> Any:
-    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)) or a.shape != b.shape:
+def _common(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    if a is None or b is None or a.shape != b.shape:
         return None
     return np.array(
         [x if same(x, y) else UNKNOWN for x, y in zip(a.flat, b.flat, strict=True)], object
     ).reshape(a.shape)
 
 
-def outside(fact: Fact, function: Function) -> Fact:
+def outside(fact: Fact, is_inside: Callable[[Symbol], bool]) -> Fact:
     """Forget the sizes that mean something only in one run of a loop's body or a branch."""
 
     def visible(size: Size) -> Size:
-        return UNKNOWN if any(symbol.function is function for symbol in symbols(size)) else size
+        return UNKNOWN if any(map(is_inside, symbols(size))) else size
 
-    held = fact.contents if isinstance(fact.contents, np.ndarray) else None
-    if held is not None:
+    if (held := fact.contents) is not None:
         held = np.array(list(map(visible, held.flat)), object).reshape(held.shape)
     sizes = None if fact.dims is None else tuple(map(visible, fact.dims))
-    return _checked(dataclasses.replace(fact, dims=sizes, contents=held))
+    return _checked(dataclasses.replace(fact, dims=sizes, contents=held, axes=None))
 
 
 def join(a: Fact, b: Fact) -> Fact:
@@ -67,8 +66,8 @@ def _checked(fact: Fact) -> Fact:
 
 
 def equal(a: Fact, b: Fact) -> bool:
-    def described(fact: Fact) -> Any:
-        held = fact.contents.tolist() if isinstance(fact.contents, np.ndarray) else None
+    def described(fact: Fact) -> object:
+        held = None if fact.contents is None else fact.contents.tolist()
         return fact.dims, fact.layout, held, fact.from_batch, fact.empty
 
     return bool(described(a) == described(b))
