@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,7 @@ import tensorflow as tf
 from samestep.compat import runtime
 from samestep.graph.nodes import CALL, Function, Node, Slice, Value
 
-AttrValue = tf.compat.v1.AttrValue
+AttrValue: TypeAlias = tf.compat.v1.AttrValue
 
 
 @dataclass

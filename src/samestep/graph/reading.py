@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -12,7 +13,7 @@ from samestep.graph.nodes import CannotSplit, Function, Node, Shape, Value
 
 MARKER = "samestep_marker_"  # Begins the name of an identity operation that must be kept.
 
-Concrete = tf.types.experimental.ConcreteFunction
+Concrete: TypeAlias = tf.types.experimental.ConcreteFunction
 
 
 def read(concrete: Concrete) -> Function:

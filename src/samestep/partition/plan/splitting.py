@@ -40,7 +40,7 @@ def best(record: Record, node: Node, signature: Signature) -> Decision | None:
     ):
         return None
     anew = first_axis(record, given[position], any_size=costly)
-    return anew and along(record, node, node.inputs, signature, own[0], anew)
+    return along(record, node, node.inputs, signature, own[0], anew) if anew else None
 
 
 def first_axis(record: Record, fact: Fact, *, any_size: bool) -> Layout | None:

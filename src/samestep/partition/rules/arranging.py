@@ -238,7 +238,7 @@ def pad(node: Node, x: Fact, paddings: Fact, *_: Fact) -> Signature:
     if paddings.contents is None:
         raise NoRule
     added = [front + back for front, back in paddings.contents]
-    labels = [i if same(added[i], 0) else None for i in axes(x)]
+    labels = [i if same(more, 0) else None for i, more in enumerate(added)]
     sign = -1 if node.op == "MirrorPadGrad" else 1
     sizes = tuple(size + sign * more for size, more in zip(dims(x), added, strict=True))
     return Signature([labels], [labels], dims=[sizes])
@@ -248,7 +248,8 @@ def pad(node: Node, x: Fact, paddings: Fact, *_: Fact) -> Signature:
 def ragged_to_dense(node: Node, shape: Fact, _values: Fact, _fill: Fact, *rows: Fact) -> Signature:
     if node.outputs[0].shape is None:
         raise NoRule
-    count, *others = [UNKNOWN] * len(node.outputs[0].shape)
+    count: Size = UNKNOWN
+    others = [UNKNOWN] * (len(node.outputs[0].shape) - 1)
     first = node.attrs["row_partition_types"].list.s[0]
     if first == b"ROW_SPLITS":
         count = dims(rows[0])[0] - 1

@@ -204,17 +204,18 @@ def batch_norm(node: Node, x: Fact, *_: Fact) -> Signature:
         return Signature([axes(x)], [axes(x), *[None] * 5], whole=axes(x)[1:])
     own = [_channels(node, x)]
     moving = own if node.attr("exponential_avg_factor", 1.0) != 1 else None
-    inputs, outputs = [axes(x), own, own, moving, moving], [axes(x), own, own, own, own, None]
+    inputs: list[Labels | None] = [axes(x), own, own, moving, moving]
+    outputs: list[Labels | None] = [axes(x), own, own, own, own, None]
     return Signature(inputs, outputs, whole=without(axes(x), own))
 
 
 @rule
 def batch_norm_gradient(node: Node, _dy: Fact, x: Fact, *_: Fact) -> Signature:
     if not node.attr("is_training"):
-        outputs = [axes(x), [None], [None], None, None]
+        outputs: list[Labels | None] = [axes(x), [None], [None], None, None]
         return Signature([axes(x)] * 2, outputs, "sum", whole=axes(x)[1:])
     own = [_channels(node, x)]
-    inputs = [axes(x), axes(x), own, own, own]
+    inputs: list[Labels] = [axes(x), axes(x), own, own, own]
     return Signature(inputs, [axes(x), own, own, None, None], whole=without(axes(x), own))
 
 

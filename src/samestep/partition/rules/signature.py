@@ -1,6 +1,6 @@
 """How an operation treats the axes of its tensors, in the notation of `einsum`."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Literal
@@ -27,11 +27,11 @@ class Signature:
     # the same reduction of them "again". With None, such a label cannot be split.
     combine: Literal["sum", "mean", "again"] | None = None
     whole: Sequence[Hashable] = ()  # Labels that only say that sizes are equal.
-    shapes: dict[int, Labels] = field(default_factory=dict)  # Inputs that hold the axes' sizes.
+    shapes: Mapping[int, Labels] = field(default_factory=dict)  # Inputs that hold axes' sizes.
     dims: Sequence[Dims | None] | None = None  # The outputs' sizes, where labels do not give them.
     broadcasts: bool = False  # Whether size 1 may meet a longer axis, under a negative label.
     repeats: Fraction | int = 1  # By this it multiplies the `Layout.repeats` of the split axis.
-    attrs: dict[str, object] = field(default_factory=dict)  # To change in the operation.
+    attrs: Mapping[str, object] = field(default_factory=dict)  # To change in the operation.
 
 
 class NoRule(Exception):

@@ -112,7 +112,8 @@ def _array(values: Any) -> np.ndarray:
 
 def _aligned(a: Sequence[Size], b: Sequence[Size]) -> list[tuple[Size, Size]]:
     rank = max(len(a), len(b))
-    return list(zip(*([1] * (rank - len(one)) + list(one) for one in (a, b)), strict=True))
+    first, second = ([*[1] * (rank - len(one)), *one] for one in (a, b))
+    return list(zip(first, second, strict=True))
 
 
 def _summed_axes(own: Dims, other: Dims, exceeds_one: Callable[[Size], bool]) -> Contents:
