@@ -21,16 +21,29 @@ _WAY_OUT = (
     "Check that every worker was started, and that its port is reachable. If the hosts see each "
     "other through NAT or a proxy, set SAMESTEP_NETWORK=open."
 )
+Lines = dict[int, socket.socket]  # By the rank at the other end.
 
 
-def gather(value: Any, layout: Topology | None = None) -> list[Any]:
+def connect(layout: Topology) -> Lines:
+    """Connections that stay open: the chief's to every other worker, or a worker's to the chief."""
+    lines: Lines = {}
+    gather(None, layout, lines)
+    for rank, line in lines.items():
+        line.settimeout(settings.timeout())
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # What the chief sent sooner could be read as a part of its answer.
+        line.recv(1) if rank else line.sendall(b".")
+    return lines
+
+
+def gather(value: Any, layout: Topology | None = None, kept: Lines | None = None) -> list[Any]:
     """Wait for all the workers, and give each the JSON values of all."""
     layout = layout or topology.from_environment()
     if len(layout.addresses) == 1:
         return [value]
     where = network.of(layout)
     deadline = time.monotonic() + settings.timeout()
-    values = (_ask if layout.rank else _collect)(value, layout, where, deadline)
+    values = (_ask if layout.rank else _collect)(value, layout, where, deadline, kept)
     if missing := [rank for rank in range(len(layout.addresses)) if rank not in values]:
         absent = ", ".join(map(layout.name, missing[:5])) if values else layout.name(0)
         raise SamestepError(
@@ -41,7 +54,7 @@ def gather(value: Any, layout: Topology | None = None) -> list[Any]:
 
 
 def _collect(
-    value: Any, layout: Topology, where: network.Network, deadline: float
+    value: Any, layout: Topology, where: network.Network, deadline: float, kept: Lines | None
 ) -> dict[int, Any]:
     """As the chief. Strays are hung up on, and a worker that leaves may come again."""
     count, values = len(layout.addresses), {0: value}
@@ -69,13 +82,17 @@ def _collect(
                             poll.unregister(descriptor)
                             connections.pop(descriptor).close()
                             values.pop(ranks.pop(descriptor, -1), None)
-        for descriptor in ranks:
+        for descriptor, rank in ranks.items():
+            if kept is not None:
+                kept[rank] = connections[descriptor].dup()
             with contextlib.suppress(OSError):
                 _write(connections[descriptor], list(values.items()))
     return values
 
 
-def _ask(value: Any, layout: Topology, where: network.Network, deadline: float) -> dict[int, Any]:
+def _ask(
+    value: Any, layout: Topology, where: network.Network, deadline: float, kept: Lines | None
+) -> dict[int, Any]:
     """After a failure, the port may still be the old chief's. That one gives no such answer."""
     message = {"rank": layout.rank, "of": len(layout.addresses), "value": value}
     while (left := deadline - time.monotonic()) > 0:
@@ -85,6 +102,8 @@ def _ask(value: Any, layout: Topology, where: network.Network, deadline: float) 
         ):
             _write(chief, message)
             if isinstance(answer := _read(chief, left + _LINE_SECONDS), list):
+                if kept is not None:
+                    kept[0] = chief.dup()
                 return dict(answer)
         time.sleep(_RETRY_SECONDS)
     return {}

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep import errors
-from samestep.cluster import devices, handshake, network, settings, topology, watchdog
+from samestep.cluster import devices, handshake, meetings, network, settings, topology, watchdog
 from samestep.cluster.collectives import Group
 from samestep.cluster.topology import Topology
 from samestep.compat import coordination, server_socket, startup
@@ -40,7 +40,6 @@ class Workers:
         self.count = len(layout.addresses)
         self.is_chief = layout.rank == 0
         self.name = layout.name
-        self.meetings_begun = self.meetings_ended = 0  # How far this worker has come.
         self._group = Group(self.count, local=self.count == 1)
         self._sums: dict[tf.TensorSpec, Callable[[np.ndarray], tf.Tensor]] = {}
 
@@ -85,7 +84,7 @@ class Workers:
         if self.count == 1:
             yield
             return
-        self.meetings_begun += 1
+        meetings.begun += 1
         try:
             with watchdog.watching(way_out=way_out):
                 yield
@@ -95,7 +94,7 @@ class Workers:
                 "Run the same command again to resume from the last checkpoint."
             ) from None
         finally:
-            self.meetings_ended += 1
+            meetings.ended += 1
 
     def _sum(self, value: np.ndarray) -> np.ndarray:
         if self.count == 1:
