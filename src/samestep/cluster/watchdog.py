@@ -50,6 +50,16 @@ def watching(*, only_if_idle: bool = False, way_out: str = "") -> Iterator[Wait]
             faulthandler.cancel_dump_traceback_later()
 
 
+@contextlib.contextmanager
+def exiting_after(seconds: float) -> Iterator[None]:
+    """Around a call that cannot be interrupted: print where it is, and exit with 1."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 @functools.cache
 def _start(pid: int) -> None:
     settings.timeout()  # A bad value is an error here, and not in the thread.

@@ -137,6 +137,8 @@ def start_server(layout: Topology) -> None:
     with contextlib.ExitStack() as stack:
         if not is_open or (not where.peers and server_socket.is_possible()):
             stack.enter_context(server_socket.instead_of_its_own(stack.enter_context(where.bind())))
+        # If a worker dies just now, TensorFlow can wait for ever, and lets no Python thread run.
+        stack.enter_context(watchdog.exiting_after(settings.timeout() + SILENCE_SECONDS))
         try:
             coordination.start_server(
                 addresses,
