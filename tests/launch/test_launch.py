@@ -91,7 +91,7 @@ def test_only_the_chiefs_stdout_is_the_result(start):
 def test_a_failure_stops_the_rest_and_restarts_all(start):
     script = """
     if os.path.exists("saved-0-15"):
-        print("resumed")
+        print("resumed", os.environ["SAMESTEP_RESTARTS"])
     elif me == 1:
         wait_for("ready-0")
         os.kill(os.getpid(), signal.SIGKILL)
@@ -100,7 +100,7 @@ def test_a_failure_stops_the_rest_and_restarts_all(start):
         time.sleep(600)
     """
     code, out, err = finish(start(worker(script), "--max-restarts", "3"))
-    assert (code, out) == (0, "resumed\n")
+    assert (code, out) == (0, "resumed 1\n")
     assert "[launch] worker 1 was killed by SIGKILL" in err
     assert err.count("[launch] restart") == 1
 

@@ -33,7 +33,7 @@ def launch(command: Sequence[str], plan: Plan, max_restarts: int) -> int:
                 _say(f"restart {restarts} of {max_restarts}")
             if signals:
                 return 128 + signals[0]
-            code = _Attempt(signals).run(command, plan)
+            code = _Attempt(signals).run(command, plan, restarts)
             if code != 1:
                 return code
     if max_restarts:
@@ -53,7 +53,7 @@ class _Attempt:
         self._has_hung = False
         self._kill_at = math.inf
 
-    def run(self, command: Sequence[str], plan: Plan) -> int:
+    def run(self, command: Sequence[str], plan: Plan, restarts: int) -> int:
         with (
             selectors.DefaultSelector() as selector,
             tempfile.TemporaryDirectory(prefix="samestep-launch-") as reports,
@@ -62,6 +62,7 @@ class _Attempt:
             try:
                 for index, environment in plan.environments().items():
                     environment[progress.FOLDER_VARIABLE] = reports
+                    environment["SAMESTEP_RESTARTS"] = str(restarts)
                     self._workers.append(Worker(index, command, environment, selector))
                 while True:
                     for key, _ in selector.select(_TICK_SECONDS):
