@@ -217,6 +217,11 @@ def test_an_id_column_is_not_a_language(saved, name, has_header):
         assert pairs(path) == SENTENCES
 
 
+def test_links_are_the_texts_if_nothing_else_is(saved):
+    rows = [["xy"[n % 2], f"https://example.org/{n}"] for n in range(4)]
+    assert labelled(saved(as_csv([["label", "url"], *rows]))) == rows
+
+
 def test_ids_are_kept_for_predicting_and_are_never_the_text(saved):
     path = saved("ref,headline\n007-aaaaaaaaaaaaaaaa,Hi\n008-aaaaaaaaaaaaaaaa,\n009-aaaaaaaa,Go\n")
     for read in read_column, read_sources:

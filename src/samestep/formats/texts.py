@@ -191,10 +191,12 @@ def find_text_column(table: Columns, label: int | None) -> int:
     if len(named) == 1:
         return named[0]
     taken = [label, *table.named(columns.LABEL_NAMES)]
+    # With no column of words, the texts may be links or product codes.
+    others = [i for i in range(table.width) if i not in taken + table.named_ids()]
+    others = [i for i in others if not all(map(columns.is_number, table.values(i)))]
     sizes = {
         index: sum(len(value.encode()) for value in table.values(index))
-        for index in named or table.of_words()
-        if index not in taken
+        for index in [i for i in named or table.of_words() if i not in taken] or others
     }
     longest = [index for index, size in sizes.items() if 2 * size > max(sizes.values())]
     varied = [index for index in longest if not _repeats(table.values(index))]
