@@ -18,7 +18,7 @@ import pytest
 import tensorflow as tf
 from commands import as_json, samestep
 
-from samestep.errors import InputError
+from samestep.errors import InputError, SamestepWarning
 from samestep.exporting import definitions
 from samestep.exporting.keras_model import export
 
@@ -247,8 +247,9 @@ def test_a_scripts_run_folder_is_evaluated_and_predicts_on_a_table():
     Path("new.csv").write_text("\n".join(lines))
 
     loss = -np.log(expected[range(6), Y]).mean()
-    assert as_json("evaluate", "run", "new.csv") == pytest.approx({"loss": loss, "examples": 6})
-    printed = samestep("predict", "run", "new.csv", "--format", "csv").stdout
+    with pytest.warns(SamestepWarning, match="in their order: 'a', 'b', 'c'"):
+        assert as_json("evaluate", "run", "new.csv") == pytest.approx({"loss": loss, "examples": 6})
+        printed = samestep("predict", "run", "new.csv", "--format", "csv").stdout
     header, *said = csv.reader(io.StringIO(printed))
     assert (header, said[5][0]) == (["id", "outputs_0", "outputs_1"], "005")
     np.testing.assert_allclose(np.float64(said)[:, 1:], expected, atol=1e-6)
@@ -257,12 +258,16 @@ def test_a_scripts_run_folder_is_evaluated_and_predicts_on_a_table():
 
     np.savez("pickled.npz", x=np.array([{}], object))
     np.save("wide.npy", np.zeros((2, 4)))
-    Path("words.csv").write_text("a,b,c\n1,2,3\n4,five,6\n")
+    Path("words.csv").write_text("0,1,2\n1,2,3\n4,five,6\n")
+    Path("total.csv").write_text("id,a,b,c\n1,1,2,3\nTotal,1,2,3\n")
+    Path("marks.csv").write_text("1,5;2;3\n1.200;2;3\n")
     Path("four.csv").write_text("a,b,c,d\n1,2,3,4\n")
     for name, message in {
         "pickled.npz": "pickled Python objects",
         "wide.npy": r"shape \(2, 4\) for input",
         "words.csv": "line 3: 'five' in column 2",
+        "total.csv": "line 3, sums up",
+        "marks.csv": "line 2: '1.200'",
         "four.csv": r"takes 3 value.*gives 4.*--columns",
         "cat.jpg": "as the model gets them",
     }.items():

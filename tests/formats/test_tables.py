@@ -217,6 +217,14 @@ def test_an_id_column_is_not_a_language(saved, name, has_header):
         assert pairs(path) == SENTENCES
 
 
+def test_the_columns_of_training_are_found_in_any_order(saved):
+    names = read_pairs(saved(as_csv([["English", "German"], *SENTENCES]))).names
+    path = saved(as_csv(row[::-1] for row in [["english", "german"], *SENTENCES]))
+    assert pairs(path, trained_names=names) == SENTENCES
+    assert read_sources(path, trained_names=names)[0].text == SENTENCES[0][0]
+    assert pairs(saved(as_csv(SENTENCES)), trained_names=names) == SENTENCES
+
+
 def test_links_are_the_texts_if_nothing_else_is(saved):
     rows = [["xy"[n % 2], f"https://example.org/{n}"] for n in range(4)]
     assert labelled(saved(as_csv([["label", "url"], *rows]))) == rows

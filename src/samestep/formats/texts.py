@@ -36,6 +36,8 @@ class Pairs:
     targets: list[str]
     places: list[str]
     skipped: list[Skipped]
+    names: list[str] | None = None
+    """Those of the source's column and the target's, if the table has a header."""
 
 
 class Input(NamedTuple):
@@ -91,17 +93,26 @@ def read_pairs(
     *,
     source_column: Column | None = None,
     target_column: Column | None = None,
+    trained_names: Sequence[str] | None = None,
     header: bool | None = None,
     encoding: str | None = None,
 ) -> Pairs:
-    """Sentences with their translations. By default, from the first two columns of text."""
+    """Sentences with their translations.
+
+    By default they are in the columns that have the `trained_names`, in whatever order, or else in
+    the first two columns of sentences.
+    """
     path = Path(path)
     table = columns.find_header(read_table(path, encoding), [source_column, target_column], header)
+    known = [_only_named(table, name) for name in trained_names or ()]
+    if source_column is None and target_column is None and known and all(known):
+        source_column, target_column = known
     source, target = _source_and_target(table, source_column, target_column)
     found, skipped = _placed_cells(table, {"source": source, "target": target})
     _warn_of_skipped(path, len(found), skipped)
     places, sources, targets = map(list, zip(*found, strict=True))
-    return Pairs(sources, targets, places, skipped)
+    names = [table.name(source), table.name(target)] if table.header else None
+    return Pairs(sources, targets, places, skipped, names)
 
 
 def read_lines(path: str | os.PathLike[str], encoding: str | None = None) -> list[str]:
@@ -134,12 +145,15 @@ def read_sources(
     column: Column | None = None,
     *,
     trained_on: Column | None = None,
+    trained_names: Sequence[str] | None = None,
     target_column: Column | None = None,
     header: bool | None = None,
     encoding: str | None = None,
 ) -> list[Input]:
     """The sentences of a table that need not have their translations."""
     table, column = _open_to_predict(path, column, trained_on, header, encoding)
+    if column is None and trained_names:
+        column = _only_named(table, trained_names[0])
     if column is not None:
         return _inputs(table, table.find(column, "--source-column"))
     if len(words := table.of_words()) == 1:
@@ -158,6 +172,12 @@ def _open_to_predict(
     if column is None:
         column = 1 if table.width == 1 else trained_on
     return columns.find_header(table, [column], header), column
+
+
+def _only_named(table: Columns, name: str) -> int | None:
+    """The number, from 1, of the one column that has this name."""
+    found = table.named(frozenset({columns.normalize_name(name)}))
+    return found[0] + 1 if len(found) == 1 else None
 
 
 def _inputs(table: Columns, text: int) -> list[Input]:

@@ -1,5 +1,7 @@
 """Read a file into the arrays that a model of the user's own takes. Nothing is preprocessed."""
 
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,12 +10,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from samestep.errors import InputError
+from samestep.errors import InputError, SamestepWarning
 from samestep.formats import arrays, columns, tables, texts
 from samestep.formats.columns import Columns
 from samestep.serve.codec import Arrays
 
 _LABEL_NAMES = columns.LABEL_NAMES | {"y"}
+_SUMMARY = re.compile(r"(grand )?totals?|sum|mean|average|合计|总计")
+_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
+_NAMED_IN_A_WARNING = 10
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,16 @@ class Reader:
                 f"The model takes {width} value(s) for each row, and {path} gives {len(used)}. "
                 f"Choose them, in the model's order, with --columns A,B,C. {table.listing()}"
             )
+        _refuse_totals(table, ids)
+        if not chosen and table.header and len(used) > 1:
+            order = ", ".join(repr(table.name(index)) for index in used[:_NAMED_IN_A_WARNING])
+            warnings.warn(
+                f"The model does not name its features, so it gets the columns of {path} in their "
+                f"order: {order}{', ...' * (len(used) > _NAMED_IN_A_WARNING)}. If it was trained "
+                "on another order, give that with --columns.",
+                SamestepWarning,
+                stacklevel=2,
+            )
         if len(self.specs) > 1:
             specs = zip(self.specs.items(), used, strict=True)
             inputs = {name: _column(table, index, spec.dtype) for (name, spec), index in specs}
@@ -144,6 +159,14 @@ class Reader:
         return found
 
 
+def _refuse_totals(table: Columns, ids: list[int]) -> None:
+    last = table.rows[-1]
+    if any(_SUMMARY.fullmatch(columns.normalize_name(last.cells[i]).strip(":")) for i in ids):
+        raise InputError(
+            f"{table.table.path}, {table.place(last)}, sums up the other rows. Remove it."
+        )
+
+
 def _is_index(table: Columns, index: int) -> bool:
     """Whether this is the unnamed column in which pandas numbers the rows."""
     return table.header is not None and not table.name(index) and bool(table.values(index))
@@ -153,10 +176,12 @@ def _column(table: Columns, index: int, dtype: tf.DType) -> np.ndarray:
     cells = [row.cells[index].strip() for row in table.rows]
     if dtype == tf.string:
         return np.array(cells, object)
+    # Spreadsheets put semicolons between the cells where the comma is the decimal mark.
+    has_commas = table.table.separator == ";" and any(map(_DECIMAL_COMMA.fullmatch, cells))
     values: list[Any] = []
     for row, cell in zip(table.rows, cells, strict=True):
         try:
-            values.append(_number(cell, table.table.separator))
+            values.append(_number(cell, has_commas))
         except ValueError:
             raise InputError(
                 f"{table.table.path}, {table.place(row)}: {cell[:40]!r} in column {index + 1} is "
@@ -165,10 +190,11 @@ def _column(table: Columns, index: int, dtype: tf.DType) -> np.ndarray:
     return np.array(values, None if all(abs(value) < 2**63 for value in values) else float)
 
 
-def _number(cell: str, separator: str) -> float:
+def _number(cell: str, has_commas: bool) -> float:
     if cell.lower() in ("true", "false"):
         return int(cell.lower() == "true")
     if cell.removeprefix("-").isdecimal():
         return int(cell)
-    # Spreadsheets put semicolons between the cells where the comma is the decimal mark.
-    return float(cell.replace(",", ".") if separator == ";" else cell)
+    if has_commas and "." in cell:  # 1.200 may be over a thousand.
+        raise ValueError(cell)
+    return float(cell.replace(",", ".") if has_commas else cell)

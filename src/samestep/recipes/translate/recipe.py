@@ -87,6 +87,7 @@ def train(
             **columns,
             **architecture,
             "tokenizer_format": tokenizer_format,
+            "column_names": job.stored_or("column_names", data.names),
             "max_length": max_length,
             "learning_rate": peak,
         },
@@ -133,10 +134,9 @@ def evaluate(
     columns = text_inputs.columns_of(
         run, source_column=source_column, target_column=target_column, header=header
     )
-    given, vocabulary = (
-        texts.read_pairs(data, encoding=encoding, **columns),
-        Vocabulary.load(run.path),
-    )
+    names = run.settings.get("column_names")
+    given = texts.read_pairs(data, trained_names=names, encoding=encoding, **columns)
+    vocabulary = Vocabulary.load(run.path)
     translator = Translator(trainer.model, vocabulary, max_length, beam_width)
     said = [result["translation"] for result in translator(given.sources)]
     rows = _rows(given, vocabulary, max_length, run.job["global_batch_size"], most_buckets=2)
@@ -165,6 +165,7 @@ def predict(
             path,
             source_column,
             trained_on=run.settings["source_column"],
+            trained_names=run.settings.get("column_names"),
             target_column=run.settings["target_column"],
             header=header,
             encoding=encoding,
@@ -179,9 +180,13 @@ def _read(
     options: TrainingOptions, columns: dict[str, Any], max_length: int, tokenizer_format: int
 ) -> tuple[texts.Pairs, texts.Pairs | None]:
     data = texts.read_pairs(options.data, encoding=options.encoding, **columns)
+    if data.names:
+        say(options, f"Translating the column {data.names[0]!r} into {data.names[1]!r}.")
     data = _short_enough(data, max_length, options.data, tokenizer_format)
     if options.validation is not None:
-        held_out = texts.read_pairs(options.validation, encoding=options.encoding, **columns)
+        held_out = texts.read_pairs(
+            options.validation, trained_names=data.names, encoding=options.encoding, **columns
+        )
     else:
         # Sentences that differ only in case or punctuation count as one.
         sources, targets = (
@@ -220,7 +225,7 @@ def _subset(data: texts.Pairs, rows: Sequence[int] | np.ndarray) -> texts.Pairs:
     sources, targets, places = (
         [column[row] for row in rows] for column in (data.sources, data.targets, data.places)
     )
-    return texts.Pairs(sources, targets, places, data.skipped)
+    return texts.Pairs(sources, targets, places, data.skipped, data.names)
 
 
 def _rows(
