@@ -63,12 +63,17 @@ def built_inputs(file: ModelFile) -> Any:
 def _tf_activations(file: ModelFile) -> dict[str, Any]:
     """Keras saves `activation=tf.nn.relu`, but cannot find that function again."""
     functions = {f.__name__: f for f in (getattr(tf.nn, name) for name in _ACTIVATIONS)}
-    names = (
+    stored = {
         str(value.get("config"))
         for value in walk(file.config)
         if isinstance(value, dict) and str(value.get("module")).startswith("tensorflow.")
-    )
-    return {name: functions[name] for name in names if name in functions}
+    }
+    # Older versions store only the name, which must go on meaning Keras's own if it has one.
+    return {
+        name: function
+        for name, function in functions.items()
+        if name in stored or not hasattr(keras.activations, name)
+    }
 
 
 def _mend_from_config(kind: Any) -> None:
