@@ -10,6 +10,11 @@ from samestep.partition.rewrite import Input
 from samestep.runtime import spread, tuning
 
 
+def engine_of(concrete, devices=3, **placement):
+    where = Placement(mesh.connect(devices), **placement)
+    return spread.Spread(concrete, where, tuning.choose(where, steps=1))
+
+
 def compiled(function, arrays, *, devices=3, static=False, free_axes=1, **placement):
     """The program, and a function that calls it. Every array's first axis is the batch."""
     specs = [
@@ -18,9 +23,8 @@ def compiled(function, arrays, *, devices=3, static=False, free_axes=1, **placem
         )
         for a in arrays
     ]
-    concrete = tf.function(function).get_concrete_function(*specs)
-    where = Placement(mesh.connect(devices), **placement)
-    engine = spread.Spread(concrete, where, tuning.choose(where, steps=1))
+    concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+    engine = engine_of(concrete, devices, **placement)
     inputs = (*[Input(0)] * len(arrays), *map(spread.describe, concrete.captured_inputs))
     program = engine.program(inputs, len(arrays[0]))
     verify(program.lowered, "after lowering")

@@ -47,11 +47,12 @@ def library_function(graph: tf.Graph, name: str) -> tuple[tf.Graph, bool]:
     """The body of a function that an operation of `graph` names, and whether it is for XLA."""
     while (function := graph._get_function(name)) is None:
         graph = graph.outer_graph
-    if getattr(function, "graph", None) is not None:
-        return function.graph, must_compile(function)
-    # A `Defun` of TensorFlow 1, as in `tf.nn.ctc_loss`, keeps only its definition.
-    with graph.as_default():
-        body = function_def_to_graph.function_def_to_graph(function.cached_definition)
+    body, definition = getattr(function, "graph", None), function.cached_definition
+    # A `Defun` of TensorFlow 1, as in `tf.nn.ctc_loss`, keeps only its definition. And taking a
+    # loop's gradient may have given the graph more inputs since.
+    if body is None or len(body.inputs) != len(definition.signature.input_arg):
+        with graph.as_default():
+            body = function_def_to_graph.function_def_to_graph(definition)
     return body, must_compile(function)
 
 
@@ -73,10 +74,10 @@ def remove_functions(names: Sequence[str]) -> None:
 
 
 def call_function(
-    name: str, inputs: Sequence[tf.Tensor], outputs: int, settings: bytes, executor: str
+    name: str, inputs: Sequence[tf.Tensor], outputs: int, settings: bytes
 ) -> list[tf.Tensor]:
     """Call a function that `add_function` added. `watch_resources` does not hear of it."""
-    attrs = "executor_type", executor, "config_proto", settings
+    attrs = "executor_type", "", "config_proto", settings
     try:
         return _execute(context.context()._handle, "", name, inputs, attrs, outputs) or []
     except core._NotOkStatusException as error:

@@ -1,6 +1,7 @@
 """The private parts of TensorFlow that matter while a step is traced."""
 
 import contextlib
+import inspect
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ with versions.private_names():
     from tensorflow.python.eager import context, record
     from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
     from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
-    from tensorflow.python.ops import gen_random_ops, gradients_util
+    from tensorflow.python.ops import gen_nn_ops, gen_random_ops, gradients_util
     from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
     from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
@@ -49,6 +50,16 @@ def converted_as_its_caller(function: Callable[..., Any]) -> Callable[..., Any]:
 def stateful_samplers(overrides: dict[str, Override]) -> list[Patch]:
     """The generated functions behind `tf.random.uniform` and its kin."""
     return [(gen_random_ops, name, override) for name, override in overrides.items()]
+
+
+def kernel_gradients(override: Override) -> list[Patch]:
+    """The generated functions behind the gradient of a convolution's kernel."""
+
+    def by_name(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        return override(stock, **inspect.signature(stock).bind(*args, **kwargs).arguments)
+
+    names = "conv2d_backprop_filter", "conv3d_backprop_filter_v2"
+    return [(gen_nn_ops, name, by_name) for name in names]
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ class Builder:
 
 
 def attribute(value: object) -> AttrValue:
-    if isinstance(value, AttrValue):
+    if isinstance(value, tf.compat.v1.AttrValue):
         return value
     if isinstance(value, tf.TensorShape):
         return AttrValue(shape=value.as_proto())

@@ -141,6 +141,20 @@ class Function:
             for inner in node.functions:
                 yield from inner.walk()
 
+    def sort(self) -> None:
+        """Put the nodes back into an order in which they can run."""
+        left, ordered = set(self.nodes), []
+        for root in self.nodes:
+            stack = [(root, iter(root.predecessors()))] if root in left else []
+            left.discard(root)
+            while stack:
+                if before := next((node for node in stack[-1][1] if node in left), None):
+                    left.remove(before)
+                    stack.append((before, iter(before.predecessors())))
+                else:
+                    ordered.append(stack.pop()[0])
+        self.nodes = ordered
+
     def written(self) -> set[Value]:
         """The variables and other resources that it may change."""
         return {

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from samestep.compat import runtime
-from samestep.graph import operations
+from samestep.graph import old_control_flow, operations
 from samestep.graph.building import attribute
-from samestep.graph.nodes import CannotSplit, Function, Node, Shape, Value
+from samestep.graph.nodes import Function, Node, Shape, Value
 
 MARKER = "samestep_marker_"  # Begins the name of an identity operation that must be kept.
 
@@ -72,15 +72,19 @@ class _Reader:
     # For a node that follows operations which may raise an error, the last of those.
     stops: dict[Node | None, Node] = field(default_factory=dict)
     _appended: dict[Node | None, int] = field(default_factory=dict)  # In their order.
+    _is_old: bool = False  # Whether the present graph has control flow of TensorFlow 1.
 
     def inline(self, graph: tf.Graph, inputs: Sequence[Value]) -> list[Value]:
         values = {tensor.name: value for tensor, value in zip(graph.inputs, inputs, strict=True)}
         made: dict[str, list[Node]] = {}  # What a control dependency on each operation means.
+        ops, start = _in_order(graph), len(self.into.nodes)
+        # In TensorFlow 1, identities and control dependencies say what lies in a loop or a branch.
+        outer, self._is_old = self._is_old, any(map(_is_old_control_flow, ops))
 
-        for op in _in_order(graph):
+        for op in ops:
             if op.outputs and op.outputs[0].name in values:  # It is fed, even if it has a default.
                 continue
-            given = [values[tensor.name] for tensor in op.inputs]
+            given = [values[tensor.name] for tensor in op.inputs if not _closes_a_loop(tensor)]
             after = [node for control in op.control_inputs for node in made.get(control.name, [])]
             if runtime.is_call(op) or op.type in ("PartitionedCall", "StatefulPartitionedCall"):
                 outputs, made[op.name] = self._call(op, given, after)
@@ -88,7 +92,7 @@ class _Reader:
                 after = self._essential(after)
                 outputs = [self._identity(op, value, after) for value in given]
                 own_too = [v.node for v in outputs if v.node and v.node in self._appended]
-                made[op.name] = own_too if after and outputs != given else [*after, *own_too]
+                made[op.name] = own_too if outputs != given else [*after, *own_too]
             else:
                 node = Node(op.type, op.name, given, xla=self.xla, source=op)
                 outputs = self._fill_in(op, node)
@@ -96,14 +100,22 @@ class _Reader:
                 self._append(node)
                 made[op.name] = [node]
             values.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
-        return [values[tensor.name] for tensor in graph.outputs]
+        outputs, same = [values[tensor.name] for tensor in graph.outputs], {}
+        if self._is_old:
+            for op in ops:
+                for tensor in filter(_closes_a_loop, op.inputs):
+                    made[op.name][0].inputs.append(values[tensor.name])
+            same = old_control_flow.modernize(self.into, start)
+            self.stops.clear()
+        self._is_old = outer
+        return [same.get(value, value) for value in outputs]
 
     def _append(self, node: Node) -> None:
         self.into.nodes.append(node)
         self._appended[node] = len(self._appended)
         if any(leaf.operation.stops for leaf in node.leaves()):
             self.stops[node] = node
-        elif self.stops:
+        elif self.stops and not self._is_old:
             found = [self.stops[one] for one in node.predecessors() if one in self.stops]
             if found:
                 self.stops[node] = self._last(found)
@@ -113,6 +125,8 @@ class _Reader:
 
     def _essential(self, after: list[Node]) -> list[Node]:
         """Gradients wait for pure operations only to save memory. That would tie slices."""
+        if self._is_old:
+            return after
         kept = [
             node if node.after or node.functions or node.is_stateful else self.stops.get(node)
             for node in after
@@ -121,7 +135,8 @@ class _Reader:
 
     def _identity(self, op: tf.Operation, value: Value, after: list[Node]) -> Value:
         # The identity of a variable of TensorFlow 1 is its value at that moment.
-        if (after and value.dtype != tf.resource) or runtime.is_reference(op.inputs[0]):
+        needed = (after or self._is_old) and value.dtype != tf.resource
+        if needed or runtime.is_reference(op.inputs[0]):
             attrs = {"T": attribute(value.dtype)}
             node = Node("Identity", op.name, [value], attrs, after=list(after), source=op)
             self._append(node)
@@ -138,7 +153,7 @@ class _Reader:
         graph, xla = runtime.library_function(op.graph, name)
         start, outer = len(self.into.nodes), self.xla
         self.xla |= xla
-        outputs = self.inline(graph, given)
+        outputs = self.inline(graph, given)[: len(op.outputs)]  # Taking a gradient adds more.
         self.xla = outer
         stateful = [node for node in self.into.nodes[start:] if node.functions or node.is_stateful]
         for node in stateful:
@@ -169,7 +184,7 @@ class _Reader:
         if op.type in ("Case", "StatelessCase"):
             return self._branches(op, node, "Case", op.get_attr("branches"))
         if node.operation.role == "old control flow":
-            raise CannotSplit("it holds a loop or a branch in the form of TensorFlow 1", node)
+            node.op = node.op.removeprefix("Ref")
         node.attrs = {k: v for k, v in op.node_def.attr.items() if not k.startswith("_")}
         if op.type == "VariableV2" and not node.attr("shared_name"):  # It goes by its node's name.
             node.attrs["shared_name"] = attribute(op.name)
@@ -180,7 +195,8 @@ class _Reader:
     ) -> list[Value]:
         for branch in branches:
             graph, inner = runtime.library_function(op.graph, branch.name)[0], Function()
-            inner.outputs = _Reader(inner, self.xla).inline(graph, node.inputs[1:])
+            outputs = _Reader(inner, self.xla).inline(graph, node.inputs[1:])
+            inner.outputs = outputs[: len(node.outputs)]
             node.functions.append(inner)
         node.op, node.inputs = kind, node.inputs[:1]
         # A variable that every branch hands back is that variable.
@@ -218,6 +234,14 @@ def _is_identity(op: tf.Operation) -> bool:
     return operations.of(op.type).role == "identity" and MARKER not in op.name.rpartition("/")[2]
 
 
+def _is_old_control_flow(op: tf.Operation) -> bool:
+    return not runtime.is_call(op) and operations.of(op.type).role == "old control flow"
+
+
+def _closes_a_loop(tensor: tf.Tensor) -> bool:
+    return bool(tensor.op.type == "NextIteration")
+
+
 def _in_order(graph: tf.Graph) -> list[tf.Operation]:
     """Taking a loop's gradient gives the loop inputs that were made after it."""
     ordered: dict[tf.Operation, None] = {}
@@ -228,7 +252,7 @@ def _in_order(graph: tf.Graph) -> list[tf.Operation]:
             ordered[pending.pop()] = None
             continue
         entered.add(op)
-        earlier = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
+        earlier = (*(x.op for x in op.inputs if not _closes_a_loop(x)), *op.control_inputs)
         pending += [one for one in reversed(earlier) if one not in entered]
     return list(ordered)
 

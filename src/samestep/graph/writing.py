@@ -19,10 +19,7 @@ _numbers = itertools.count()
 class Executable:
     """Takes and returns flat lists of tensors."""
 
-    def __init__(
-        self, function: Function, config: tf.compat.v1.ConfigProto, executor: str = ""
-    ) -> None:
-        self._executor = executor
+    def __init__(self, function: Function, config: tf.compat.v1.ConfigProto) -> None:
         self._config, self._outputs = config.SerializeToString(), len(function.outputs)
         self._sources: dict[str, tf.Operation] = {}
         self._for_xla: dict[tuple[object, ...], str] = {}
@@ -32,9 +29,7 @@ class Executable:
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         try:
-            return runtime.call_function(
-                self.name, inputs, self._outputs, self._config, self._executor
-            )
+            return runtime.call_function(self.name, inputs, self._outputs, self._config)
         except tf.errors.OpError as error:
             names = [name for name in re.findall(r"op\d+", error.message) if name in self._sources]
             if frames := names and callers.of_operation(self._sources[names[0]]):

@@ -6,16 +6,14 @@ says how much it has drawn. If that is set, as by a checkpoint, a new kernel dra
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from samestep.compat import runtime
 from samestep.graph import reading
-from samestep.graph.building import Builder
 from samestep.graph.nodes import Function, Node, Value
-from samestep.graph.writing import Executable
 
 # The stateless stand-ins count in steps of this, which is nothing that a kernel has drawn.
 STRIDE = 1 << 40
@@ -24,13 +22,14 @@ _MOST = 1 << 20  # Numbers that are drawn and dropped at a time.
 
 class KeptKernel:
     def __init__(self, node: Node) -> None:
-        self._op, self._function = node.op, Function()
-        inputs = [self._function.add_input(value.dtype) for value in node.inputs]
-        self._function.outputs = Builder(self._function).copy(node, inputs).outputs
-        self._kernel: Executable | None = None
+        self._op, self._graph = node.op, tf.Graph()
+        with self._graph.as_default():
+            self._inputs = [tf.compat.v1.placeholder(value.dtype) for value in node.inputs]
+            self._outputs = self._graph.create_op(node.op, self._inputs, attrs=node.attrs).outputs
+        self._kernel: Callable[..., list[np.ndarray]] | None = None
         self._position = 0
         types = [tf.int64, *(value.dtype for value in node.outputs)]
-        specs = [tf.TensorSpec(None, dtype) for dtype in (tf.int64, *(v.dtype for v in inputs))]
+        specs = [tf.TensorSpec(None, one) for one in (tf.int64, *(v.dtype for v in node.inputs))]
         self._call = tf.function(
             lambda *given: tf.numpy_function(self._draw, given, types), autograph=False
         ).get_concrete_function(*specs)
@@ -41,14 +40,16 @@ class KeptKernel:
 
     def _draw(self, position: np.ndarray, *inputs: np.ndarray) -> list[np.ndarray]:
         wanted = int(position) % STRIDE
-        if self._kernel is None or wanted < self._position or not wanted:
-            # The step holds a thread of TensorFlow's pool meanwhile, so this one is to do the work.
-            executor = "SINGLE_THREADED_EXECUTOR"
-            self._kernel = Executable(self._function, runtime.session_config(), executor)
-            self._position = 0
+        if self._kernel is None or wanted < self._position:
+            # A session has kernels of its own. It runs them on this thread, since the step may hold
+            # all of TensorFlow's.
+            config = runtime.session_config()
+            config.inter_op_parallelism_threads = -1
+            session = tf.compat.v1.Session(graph=self._graph, config=config)
+            self._kernel, self._position = session.make_callable(self._outputs, self._inputs), 0
         for dummies in self._fillers(wanted - self._position, inputs):
-            self._kernel(list(map(tf.constant, dummies)))
-        outputs = [tensor.numpy() for tensor in self._kernel(list(map(tf.constant, inputs)))]
+            self._kernel(*dummies)
+        outputs = self._kernel(*inputs)
         self._position = wanted + self._amount(outputs[0])
         return [np.asarray(self._position, np.int64), *outputs]
 

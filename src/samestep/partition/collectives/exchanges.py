@@ -59,7 +59,7 @@ def lower(
         for node in function.nodes:
             if node.operation.role == "collective":
                 Builder(function).run_apart(node)
-    ordering.sort(function)
+    function.sort()
 
 
 def _exchange(node: Node) -> Exchange:

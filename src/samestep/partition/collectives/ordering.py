@@ -62,18 +62,3 @@ def take_turns(function: Function, order: dict[Node, Key]) -> None:
             for node in blocks[later]:
                 if members.isdisjoint(node.predecessors()):
                     node.after.append(done)
-
-
-def sort(function: Function) -> None:
-    """Put the nodes back into an order in which they can run."""
-    left, ordered = set(function.nodes), []
-    for root in function.nodes:
-        stack = [(root, iter(root.predecessors()))] if root in left else []
-        left.discard(root)
-        while stack:
-            if before := next((node for node in stack[-1][1] if node in left), None):
-                left.remove(before)
-                stack.append((before, iter(before.predecessors())))
-            else:
-                ordered.append(stack.pop()[0])
-    function.nodes = ordered

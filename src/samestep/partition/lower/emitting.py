@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from samestep.graph.building import attribute
 from samestep.graph.nodes import JOIN, Exchange, Function, Node, Slice
 from samestep.partition.lower import instances, moves
 from samestep.partition.lower.scope import Place, Scope
@@ -130,6 +131,8 @@ def _write_control_flow(
 
     new = Node(node.op, node.name, inputs, dict(node.attrs), functions=[s.target for s in inners])
     new.after, new.source, new.tag = _waits_for(scope, node, place), node.source, Exchange()
+    if place is None and is_loop and node.attr("parallel_iterations") == 1:
+        new.attrs["parallel_iterations"] = attribute(2)  # Or TensorFlow keeps it on one device.
     if place is not None:
         new.device, new.tag = scope.on(place).device, scope.on(place).tag
     for i, at in ports:

@@ -101,8 +101,14 @@ class Analysis:
         entry = node.operation
         # A gradient that gets a private workspace from its operation is split as that was.
         if any(fact.layout == LOCAL for fact in (given[:2] if entry.workspace else given)):
-            own = ("split", "local")
-            needs = [fact.layout if fact.layout.kind in own else REPLICATED for fact in given]
+            # A vector with an entry for each channel is needed whole, even if it has come split.
+            needs = [
+                fact.layout
+                if fact.layout == LOCAL
+                or (fact.layout.kind == "split" and len(fact.dims or ()) > 1)
+                else REPLICATED
+                for fact in given
+            ]
             self.decisions[node] = Decision(LOCAL, needs)
             for value in node.outputs:
                 self._set(value, Fact(None, LOCAL, from_batch=True), home)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from samestep.compat import models, patching, tracing
 from samestep.errors import InputError
-from samestep.kernels import batch_norm, fused_optimizers
+from samestep.kernels import batch_norm, convolutions, fused_optimizers
 from samestep.trainer.step.randomness import Randomness
 
 _LATE = ("cannot add new elements of state", "singleton tf.Variables", "only supports singleton")
@@ -49,6 +49,7 @@ class Tracer:
                 tracing.inlined_functions(autograph=self.autograph),
                 *Randomness(self.seed, number).patches(),
                 *batch_norm.patches(apart=self.statistics_apart, tapes=self.tapes),
+                *convolutions.patches(),
                 *fused_optimizers.patches(),
             ]
         ):

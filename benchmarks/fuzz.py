@@ -1,0 +1,37 @@
+"""Random steps against TensorFlow on one device: `python benchmarks/fuzz.py [COUNT [FIRST_SEED]]`.
+
+Each step that is wrong or crashes is shrunk and printed. A step that TensorFlow itself cannot run
+is not counted.
+"""
+
+import itertools
+import sys
+from collections import Counter
+from pathlib import Path
+
+from samestep.cluster import mesh
+
+
+def main(count=2000, first=0):
+    mesh.prepare(4, repeatable=True)
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import fuzzing
+
+    tally = Counter()
+    for seed in itertools.count(first):
+        kind, detail = fuzzing.outcome(step := fuzzing.generate(seed))
+        if kind in ("wrong", "crashed"):
+            print(f"seed {seed}, {fuzzing.report(step, kind)}", flush=True)
+        elif kind == "one device":
+            print(f"seed {seed} is left on one device: {detail}", flush=True)
+        if kind != "invalid":
+            tally[kind] += 1
+            if tally.total() % 100 == 0 or tally.total() == count:
+                print(f"seeds {first} to {seed}: {dict(tally)}", flush=True)
+        if tally.total() == count:
+            break
+    return int(tally["wrong"] + tally["crashed"] > 0 or tally["one device"] > 0.03 * count)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
