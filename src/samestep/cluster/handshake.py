@@ -10,7 +10,7 @@ import socket
 import time
 from typing import Any
 
-from samestep.cluster import network, settings, topology
+from samestep.cluster import meetings, network, settings, topology
 from samestep.cluster.topology import Topology
 from samestep.errors import SamestepError
 
@@ -43,7 +43,9 @@ def gather(value: Any, layout: Topology | None = None, kept: Lines | None = None
         return [value]
     where = network.of(layout)
     deadline = time.monotonic() + settings.timeout()
+    meetings.begun += 1
     values = (_ask if layout.rank else _collect)(value, layout, where, deadline, kept)
+    meetings.ended += 1
     if missing := [rank for rank in range(len(layout.addresses)) if rank not in values]:
         absent = ", ".join(map(layout.name, missing[:5])) if values else layout.name(0)
         raise SamestepError(
