@@ -154,7 +154,7 @@ def summarise() -> None:
 def _adds_nothing(regularizer: Any, var: Var) -> bool:
     """Whether a regularizer is switched off, as "l1l2" is, whose factors are 0 by default."""
     # Large weights of both signs, which a penalty with a threshold counts too.
-    weights = np.resize(np.float32([3, -5, 7]), var.fact.shape)
+    weights = np.resize(np.array([3, -5, 7], np.float32), var.fact.shape)
     try:
         with state.unobserved(), tf.init_scope():
             penalty = regularizer(tf.cast(weights, var.fact.dtype))
