@@ -83,13 +83,13 @@ def _note(s, k):
 
 
 def _picked(s, h, k):
-    keep = h[:, k % 4] > 0
+    keep = h[:, k % 4] > 0.01
     error = tf.tanh(tf.boolean_mask(h, keep) @ s.w(k)) - tf.boolean_mask(s.y, keep)
     return h + tf.reduce_sum(error, 0) / 8
 
 
 def _experts(s, h, k):
-    which = tf.cast(h[:, k % 4] > 0, tf.int32)
+    which = tf.cast(h[:, k % 4] > 0.01, tf.int32)
     parts = [x @ s.w(i) for i, x in enumerate(tf.dynamic_partition(h, which, 2))]
     return tf.dynamic_stitch(tf.dynamic_partition(tf.range(_n(h)), which, 2), parts)
 
@@ -162,7 +162,7 @@ BLOCKS = {"cond": 2, "case": 3, "loop": 1, "call": 1}
 
 def _condition(s, h, k):
     return [
-        lambda: tf.reduce_mean(h) > 0,
+        lambda: tf.reduce_mean(h) > 0.01,  # Not 0, where rounding would decide.
         lambda: s.count % 2 == 0,
         lambda: s.scalar > 0.5,
         lambda: _n(h) == _n(s.y),
