@@ -1,6 +1,5 @@
 """The user's files stay as they were, and no process is left behind."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -9,11 +8,8 @@ import time
 
 import pytest
 from check.scripts import TRAINING
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from samestep.check.probe.world import landlock
-from samestep.check.probe.world.overlay import Overlay
+from samestep.overlay import landlock
 
 WRITES = """
 import os, pathlib, shutil, sqlite3, sys
@@ -94,53 +90,6 @@ def test_a_child_process_cannot_write_either(check, tmp_path):
     (tmp_path / "model.bin").write_text("three days")
     check("import subprocess\nsubprocess.run('echo x > model.bin; rm model.bin', shell=True)")
     assert (tmp_path / "model.bin").read_text() == "three days"
-
-
-NAMES = st.sampled_from(["a", "b", "d", "d/a", "d/e", "d/e/a", "f", "f/a"])
-ACTIONS = st.tuples(st.sampled_from(["w", "a", "mkdir", "remove", "rmdir", "move"]), NAMES, NAMES)
-
-
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(ACTIONS, max_size=10))
-def test_the_overlay_behaves_like_a_real_folder(tmp_path_factory, actions):
-    user, twin, own = (tmp_path_factory.mktemp(name) for name in ("user", "twin", "own"))
-    for folder in (user, twin):
-        (folder / "d/e").mkdir(parents=True)
-        for name in ("a", "d/a", "d/e/a"):
-            (folder / name).write_text(name)
-    before, overlay = contents(user), Overlay(str(own / "files"), str(own))
-
-    def write(path, mode):
-        with open(path, mode) as file:
-            file.write("x")
-
-    def fails(action, *arguments):
-        with contextlib.suppress(OSError):
-            action(*arguments)
-            return False
-        return True
-
-    real = {"mkdir": os.mkdir, "remove": os.remove, "rmdir": os.rmdir}
-    played = {"mkdir": overlay.make_folder, "remove": overlay.delete}
-    played["rmdir"] = lambda path: overlay.delete(path, folder=True)
-    for kind, name, other in actions:
-        if kind == "move":
-            assert fails(os.rename, twin / name, twin / other) == fails(
-                overlay.move, user / name, user / other
-            )
-        elif kind in real:
-            assert fails(real[kind], twin / name) == fails(played[kind], user / name)
-        else:
-            through = fails(lambda n, k: write(overlay.writing(user / n, k == "a"), k), name, kind)
-            assert fails(write, twin / name, kind) == through
-    for path in [twin, *twin.rglob("*")]:
-        seen = user / path.relative_to(twin)
-        if path.is_dir():
-            assert sorted(overlay.names(seen)) == sorted(os.listdir(path))
-        else:
-            with open(overlay.reading(seen)) as file:
-                assert file.read() == path.read_text()
-    assert contents(user) == before
 
 
 HANG = "import subprocess\nsubprocess.Popen(['sleep', '{mark}'])\nwhile True:\n    pass\n"

@@ -14,6 +14,7 @@ def find(name):
 
 def test_every_hook_has_its_target():
     targets = [target for targets in probe_names.HOOKS.values() for target in targets]
+    targets += probe_names.SAVERS
     assert [target for target in targets if not callable(find(target))] == []
 
 

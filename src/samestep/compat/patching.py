@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 
@@ -59,6 +59,24 @@ def install(patches: Iterable[Patch]) -> None:
             wrap(*patch)
 
 
+def install_under_every_name(patches: Iterable[Patch]) -> list[tuple[Any, Any]]:
+    """Also where other modules have imported the functions. Returns each with its replacement."""
+    replaced: dict[int, tuple[Any, Any]] = {}
+    for owner, name, override in patches:
+        original = getattr(owner, name)
+        patched = wrap(owner, name, override)
+        if inspect.ismodule(owner) and inspect.isroutine(original):
+            replaced[id(original)] = original, patched
+    for name, module in list(sys.modules.items()):
+        # Python's imports go through its built-in modules. A lazy module is not to be woken.
+        if issubclass(type(module), ModuleType) and name not in sys.builtin_module_names:
+            names = object.__getattribute__(module, "__dict__")
+            for alias, value in list(names.items()):
+                while id(value) in replaced:
+                    names[alias] = value = replaced[id(value)][1]
+    return list(replaced.values())
+
+
 @contextlib.contextmanager
 def overriding(patches: Iterable[Patch]) -> Iterator[None]:
     """Apply patches for a while. Other threads still get the originals."""
@@ -95,8 +113,10 @@ def _apply(owner: Any, name: str, override: Override) -> None:
     # AutoGraph is not to rewrite this, and `do_not_convert` would turn it off for all it calls.
     vars(patched).pop("_tf_decorator", None)
     vars(patched)["autograph_info__"] = None
+    if inspect.isbuiltin(original) and inspect.ismodule(owner):
+        patched.__module__ = owner.__name__  # Where pickle will look for it.
 
     def in_place_of(found: Any) -> Any:
         return staticmethod(patched) if isinstance(found, staticmethod | classmethod) else patched
 
-    wrapt.wrap_object(owner, name, in_place_of)
+    wrapt.wrap_object(owner, name, cast(Any, in_place_of))

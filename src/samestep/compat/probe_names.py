@@ -160,13 +160,14 @@ FILE_IO = _TF + "lib.io._pywrap_file_io"
 _IO, _DATA = _TF + "ops.gen_io_ops:", _TF + "ops.gen_dataset_ops:"
 _MORE_DATA, _SUMMARY = _TF + "ops.gen_experimental_dataset_ops:", _TF + "ops.gen_summary_ops:"
 
-# Ops that name files, and for each such argument whether it is read, written or appended to.
+# Ops that name files, and the use of each such argument. To "save" is to write a model or its log,
+# and a "prefix" is what the names of a checkpoint's files begin with.
 FILE_OPS: dict[str, dict[str, str]] = {
-    _IO + "save_v2": {"prefix": "write"},
-    _IO + "save": {"filename": "write"},
-    _IO + "save_slices": {"filename": "write"},
+    _IO + "save_v2": {"prefix": "save"},
+    _IO + "save": {"filename": "save"},
+    _IO + "save_slices": {"filename": "save"},
     _IO + "restore_v2": {"prefix": "prefix"},
-    _IO + "merge_v2_checkpoints": {"checkpoint_prefixes": "write", "destination_prefix": "write"},
+    _IO + "merge_v2_checkpoints": {"checkpoint_prefixes": "save", "destination_prefix": "save"},
     _IO + "write_file": {"filename": "write"},
     _IO + "read_file": {"filename": "read"},
     _IO + "matching_files": {"pattern": "pattern"},
@@ -179,7 +180,7 @@ FILE_OPS: dict[str, dict[str, str]] = {
     _MORE_DATA + "csv_dataset_v2": {"filenames": "read"},
     _MORE_DATA + "snapshot_dataset_v2": {"path": "write"},
     _MORE_DATA + "dataset_to_tf_record": {"filename": "write"},
-    _SUMMARY + "create_summary_file_writer": {"logdir": "write"},
+    _SUMMARY + "create_summary_file_writer": {"logdir": "save"},
 }
 
 # Python functions that hand a path straight to C++: the argument's position, its name and its use.
@@ -187,14 +188,33 @@ FILE_CALLS: dict[str, tuple[int, str, str]] = {
     _TF + "lib.io.tf_record:TFRecordWriter.__init__": (1, "path", "write"),
     _TF + "lib.io.tf_record:tf_record_iterator": (0, "path", "read"),
     _TF + "training.py_checkpoint_reader:NewCheckpointReader": (0, "filepattern", "prefix"),
-    _TF + "summary.writer.event_file_writer:EventFileWriter.__init__": (1, "logdir", "write"),
-    _TF + "saved_model.save:save_and_return_nodes": (1, "export_dir", "write"),
+    _TF + "summary.writer.event_file_writer:EventFileWriter.__init__": (1, "logdir", "save"),
+    _TF + "saved_model.save:save_and_return_nodes": (1, "export_dir", "save"),
     _TF + "saved_model.load:load_partial": (0, "export_dir", "model"),
-    _TF + "saved_model.builder_impl:_SavedModelBuilder.__init__": (1, "export_dir", "write"),
+    _TF + "saved_model.builder_impl:_SavedModelBuilder.__init__": (1, "export_dir", "save"),
     _TF + "data.ops.save_op:_save": (1, "path", "write"),
-    _TF + "data.ops.load_op:_load": (0, "path", "read"),
-    _TF + "profiler.profiler_v2:start": (0, "logdir", "write"),
+    _TF + "data.ops.load_op:_load": (0, "path", "folder"),
+    _TF + "profiler.profiler_v2:start": (0, "logdir", "save"),
 }
+
+# What saves a model, a checkpoint or a log of training, through Python's or TensorFlow's files.
+SAVERS: list[str] = [
+    _TF + "checkpoint.checkpoint:Checkpoint.save",
+    _TF + "checkpoint.checkpoint:Checkpoint._write",
+    _TF + "checkpoint.checkpoint_management:CheckpointManager.save",
+    _TF + "saved_model.builder_impl:_SavedModelBuilder.save",
+    *HOOKS["saver save"],
+    *HOOKS["keras save"],
+    "keras.src.models.model:Model.export",
+    "keras.src.callbacks.csv_logger:CSVLogger.on_train_begin",
+    "keras.src.callbacks.csv_logger:CSVLogger.on_epoch_end",
+    "keras.src.callbacks.model_checkpoint:ModelCheckpoint._save_model",
+    "keras.src.callbacks.backup_and_restore:BackupAndRestore._save_model",
+    "tf_keras.src.engine.training:Model.export",
+    "tf_keras.src.callbacks:CSVLogger.on_train_begin",
+    "tf_keras.src.callbacks:CSVLogger.on_epoch_end",
+    "tf_keras.src.callbacks:ModelCheckpoint._save_model",
+]
 
 # Ops with no CPU kernel for channels-first data: their image arguments, by name.
 _NN = _TF + "ops.gen_nn_ops:"

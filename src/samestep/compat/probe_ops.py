@@ -116,12 +116,6 @@ def replica_of_this_thread() -> int | None:
     return thread.replica_id if type(thread).__name__ == "_MirroredReplicaThread" else None
 
 
-def hide_from_autograph(function: Any) -> None:
-    """Has AutoGraph call a wrapper as it is, and not convert it or the function that it wraps."""
-    vars(function).pop("_tf_decorator", None)
-    vars(function)["autograph_info__"] = None
-
-
 def hide_tf_keras_from_autograph() -> None:
     """TensorFlow 2.15 would convert it, and its functions would lose the names that tag ops."""
     autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("tf_keras"),)

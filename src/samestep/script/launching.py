@@ -15,6 +15,7 @@ from typing import Any
 
 from samestep.compat import patching
 from samestep.errors import InputError, SamestepError
+from samestep.script import chief
 
 _OUR_FOLDER = str(Path(__file__).parents[1]) + os.sep
 # samestep's own two doors import TensorFlow too, and must be whole before they are used.
@@ -40,6 +41,7 @@ def run(
     if script.endswith(".ipynb"):
         raise InputError(f"{script} is a notebook. In its first cell, call samestep.enable().")
     options = {**options, "directory": options["directory"] and options["directory"].absolute()}
+    chief.write_files_once(options["directory"])
     patching.after_first_import(
         _FRAMEWORKS, lambda: importlib.import_module("samestep.script.enabling").enable(**options)
     )

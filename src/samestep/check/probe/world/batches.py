@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep.check.evidence import SmallerBatch
 from samestep.check.probe import hooks, state
-from samestep.compat import probe_ops
+from samestep.compat import patching, probe_ops
 
 # Rules on the order and the spread of data need a few rows to a batch: see `unshuffled`.
 _FEWEST_ROWS = 8
@@ -20,7 +20,7 @@ _sizes: set[int] = set()  # that the script asked for
 def install() -> None:
     for dataset in probe_ops.DATASET_CLASSES[:1]:  # TensorFlow 1's class calls this one
         for name in ("batch", "padded_batch"):
-            hooks.wrap(dataset, name, _on_batch)
+            patching.wrap(dataset, name, _on_batch)
 
 
 def too_slow(rows: int) -> None:

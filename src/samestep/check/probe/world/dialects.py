@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from samestep.check.probe import hooks, places, state
-from samestep.compat import older_apis, probe_ops
+from samestep.compat import older_apis, optional_imports, patching, probe_ops
 
 _LEGACY = "TF_USE_LEGACY_KERAS"
 _NEVER_FROM_A_VERSION = (SyntaxError, NameError, SystemExit, FileNotFoundError, MemoryError)
@@ -16,12 +16,13 @@ _NEVER_FROM_A_VERSION = (SyntaxError, NameError, SystemExit, FileNotFoundError, 
 
 def install() -> None:
     if not state.job.dialect:
-        hooks.wrap(os, "putenv", _on_putenv)
+        patching.wrap(os, "putenv", _on_putenv)
         return
     if state.job.dialect == "tf1":
         tf.compat.v1.disable_v2_behavior()
-    older_apis.restore_removed_names(tf1=state.job.dialect == "tf1")
-    hooks.wrap(builtins, "__import__", _import)
+    with optional_imports.hidden():
+        older_apis.restore_removed_names(tf1=state.job.dialect == "tf1")
+    patching.wrap(builtins, "__import__", _import)
 
 
 def _import(

@@ -13,10 +13,10 @@ import types
 from pathlib import Path
 from typing import Any
 
-from samestep.check.probe import hooks, places, state
+from samestep.check.probe import places, state
 from samestep.check.probe.watch import arrays
 from samestep.check.probe.world import pacing
-from samestep.compat import optional_imports
+from samestep.compat import optional_imports, patching
 
 _HELPERS = {
     "__samestep_for__": pacing.paced,
@@ -110,9 +110,9 @@ class _Shell:
 
 def run() -> None:
     vars(builtins).update(_HELPERS)
-    hooks.wrap(importlib.machinery.SourceFileLoader, "get_code", _load_module)
-    hooks.wrap(sys.modules["time"], "sleep", _sleep)
-    hooks.wrap(builtins, "input", _prompt)
+    patching.wrap(importlib.machinery.SourceFileLoader, "get_code", _load_module)
+    patching.wrap(sys.modules["time"], "sleep", _sleep)
+    patching.wrap(builtins, "input", _prompt)
     sys.argv = [state.job.script or state.job.module, *state.job.arguments]
     sys.dont_write_bytecode = True
     if state.job.module:
