@@ -6,8 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parents[1])
-import stand_in
+import __init__ as stand_in
 
 if missing := stand_in.what_is_missing():
     sys.exit(f"The stand-in needs {missing}.")

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from samestep.cluster import gpus, nvidia, settings
 from samestep.cluster.topology import Topology
-from samestep.compat import coordination, startup
+from samestep.compat import coordination, determinism, startup
 from samestep.errors import InputError, SamestepWarning
 
 # Logical devices cost nothing while idle, and cannot be added once the runtime has started.
@@ -93,7 +93,8 @@ def make_kernels_repeatable() -> None:
 def _make_kernels_repeatable() -> None:
     if tf.config.get_visible_devices("GPU"):
         tf.config.experimental.enable_op_determinism()
-        if not startup.has_seed():  # Without one, every random operation would now raise.
+        determinism.use_the_cpu_where_gpus_refuse()
+        if not determinism.has_seed():  # Without one, every random operation would now raise.
             tf.random.set_seed(secrets.randbelow(2**31))
         return
     with contextlib.suppress(RuntimeError):  # Already started: the next line sees if it matters.

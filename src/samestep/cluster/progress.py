@@ -79,7 +79,8 @@ def show_stack(process: psutil.Process) -> None:
 def family(pid: int) -> list[psutil.Process]:
     """A process and all that it has started."""
     with contextlib.suppress(psutil.Error):
-        return [root := psutil.Process(pid), *root.children(recursive=True)]
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
     return []
 
 

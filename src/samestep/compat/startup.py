@@ -116,8 +116,3 @@ def _with_the_same_gpus(config: Any) -> Any:
 
 def _numbers(gpus: list[Any], every: list[Any]) -> str:
     return ",".join(str(every.index(gpu)) for gpu in gpus)
-
-
-def has_seed() -> bool:
-    """Whether `tf.random.set_seed` has been called."""
-    return context.global_seed() is not None
