@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -190,7 +190,7 @@ class Program:
             if isinstance(node.tag, int | float) and node.device == self.placement.mesh.devices[0]
         ]
 
-    def __call__(self, given: Sequence[Any], rows: int) -> list[tf.Tensor]:
+    def __call__(self, given: Sequence[tf.Tensor | list[tf.Tensor]], rows: int) -> list[tf.Tensor]:
         """An input that comes in slices is a list of tensors."""
         given, mesh = [*given, *self.counters], self.placement.mesh
         if mesh.on_gpus and mesh.workers.count < self.workers.count and not self.placement.virtual:
@@ -198,7 +198,7 @@ class Program:
                 return self._run(given, rows)
         return self._run(given, rows)
 
-    def _run(self, given: Sequence[Any], rows: int) -> list[tf.Tensor]:
+    def _run(self, given: Sequence[tf.Tensor | list[tf.Tensor]], rows: int) -> list[tf.Tensor]:
         flat, needed = [self._bounds(rows)], self._current
         for i, (tensor, how) in enumerate(zip(given, self.inputs, strict=True)):
             if i in self.sharded:

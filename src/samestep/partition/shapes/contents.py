@@ -6,20 +6,22 @@ A value is a NumPy array of objects, each an int, a polynomial in unknown sizes,
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 import tensorflow as tf
 
 from samestep.graph.nodes import Node
 from samestep.partition.shapes.facts import BroadcastAxes, Dims, Fact
-from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Size, divide, same
+from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Size, divide, product, same
 
 _LARGEST = 64  # Elements. A larger tensor is data, not a shape.
 _TYPES = (tf.int32, tf.int64, tf.bool)
 _MODEST = 1 << 15  # A size that is multiplied by more than this may wrap around in int32.
 
 Contents = np.ndarray | BroadcastAxes | None
+Index = Size | slice | EllipsisType | None
+_Evaluator = Callable[..., object]  # From a node and its inputs' contents to its outputs'.
 
 
 def evaluate(
@@ -34,21 +36,21 @@ def evaluate(
     if node.operation.role == "shape":
         if any(fact.dims is None for fact in facts):
             return unknown
-        measure: Any = {"Size": math.prod, "Rank": len}.get(node.op, tuple)
-        return [_array(measure(fact.dims)) for fact in facts]
+        measures: dict[str, Callable[[Dims], object]] = {"Size": product, "Rank": len}
+        return [_array(measures.get(node.op, tuple)(fact.dims or ())) for fact in facts]
     if node.op == "Const":
         tensor = node.attrs["value"].tensor
         if math.prod(dim.size for dim in tensor.tensor_shape.dim) > _LARGEST:
             return unknown
         return [_array(tf.make_ndarray(tensor).astype(np.int64))]
-    given = [_given(fact) for fact in facts]
-    if any(array is None for array in given):
+    given = [array for fact in facts if (array := _given(fact)) is not None]
+    if len(given) < len(facts):
         return unknown
     if node.op == "BroadcastGradientArgs":
         a, b = map(tuple, given)
         return [_summed_axes(a, b, exceeds_one), _summed_axes(b, a, exceeds_one)]
     if node.op == "BroadcastArgs":
-        return [_array([broadcast(pair, exceeds_one) for pair in _aligned(*given)])]
+        return [_array([broadcast(pair, exceeds_one) for pair in _aligned(*map(tuple, given))])]
     if node.op not in _FUNCTIONS:
         return unknown
     try:
@@ -73,10 +75,12 @@ def broadcast(sizes: Sequence[Size], exceeds_one: Callable[[Size], bool]) -> Siz
     return min(certain, key=lambda size: type(size) is int, default=UNKNOWN)
 
 
-def strided_index(node: Node, begin: Any, end: Any, strides: Any) -> tuple[Any, ...]:
+def strided_index(
+    node: Node, begin: Sequence[Size], end: Sequence[Size], strides: Sequence[Size]
+) -> tuple[Index, ...]:
     """The NumPy index that a StridedSlice stands for. Its numbers may be unknown."""
 
-    def entry(i: int) -> Any:
+    def entry(i: int) -> Index:
         def has(mask: str) -> bool:
             return bool(node.attr(f"{mask}_mask", 0) >> i & 1)
 
@@ -97,7 +101,7 @@ def entries(fact: Fact) -> list[Size] | None:
     return None if array is None or array.ndim != 1 else list(array)
 
 
-def _given(fact: Fact) -> Any:
+def _given(fact: Fact) -> np.ndarray | None:
     if fact.contents is not None or fact.axes is not None:
         return fact.contents
     if (shape := fact.static_shape) is not None and math.prod(shape) <= _LARGEST:
@@ -105,7 +109,7 @@ def _given(fact: Fact) -> Any:
     return None
 
 
-def _array(values: Any) -> np.ndarray:
+def _array(values: object) -> np.ndarray:
     array = np.array(values.tolist() if isinstance(values, np.ndarray) else values, object)
     return array.reshape(values.shape) if isinstance(values, np.ndarray) else array
 
@@ -128,7 +132,7 @@ def _summed_axes(own: Dims, other: Dims, exceeds_one: Callable[[Size], bool]) ->
     return BroadcastAxes(frozenset(axes), tuple(a for a, _ in pairs))
 
 
-def _elementwise(function: Callable[..., Any], otherwise: Callable[..., Any]) -> Any:
+def _elementwise(function: Callable[..., int], otherwise: Callable[..., Size]) -> _Evaluator:
     """`function` takes plain integers, and `otherwise` any other sizes."""
 
     def one(*sizes: Size) -> Size:
@@ -141,11 +145,11 @@ def _if_equal(result: Callable[[Size], Size]) -> Callable[[Size, Size], Size]:
     return lambda a, b: result(a) if same(a, b) else UNKNOWN
 
 
-def _reduction(function: Callable[..., Any]) -> Any:
+def _reduction(function: Callable[..., object]) -> _Evaluator:
     return lambda node, x, axes: function(x, axis=tuple(axes.flat), keepdims=node.attr("keep_dims"))
 
 
-def _cast(node: Node, x: np.ndarray) -> Any:
+def _cast(node: Node, x: np.ndarray) -> object:
     if node.outputs[0].dtype == tf.bool:
         return _elementwise(bool, lambda _: UNKNOWN)(node, x)
     if node.outputs[0].dtype.size > node.inputs[0].dtype.size:
@@ -175,7 +179,7 @@ def _concat_offsets(_node: Node, axis: np.ndarray, *shapes: np.ndarray) -> list[
     return offsets
 
 
-def _gather(node: Node, x: np.ndarray, indices: np.ndarray, axis: np.ndarray) -> Any:
+def _gather(node: Node, x: np.ndarray, indices: np.ndarray, axis: np.ndarray) -> object:
     if node.attr("batch_dims") or (indices.astype(int) < 0).any():
         raise ValueError("Only plain gathers are worked out here.")
     return np.take(x, indices.astype(int), axis.item())
@@ -202,7 +206,7 @@ def _unknown(*_: Size) -> Size:
     return UNKNOWN
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, _Evaluator] = {
     "Identity": lambda _, x: x,
     "Cast": _cast,
     "AddV2": lambda _, a, b: a + b,

@@ -35,11 +35,14 @@ class Report(NamedTuple):
     traced: bool  # Whether the call had to trace and compile first.
 
 
+_Names = tuple[list[str], list[str]]  # Of the figures, and of the notes.
+
+
 class _Traced(NamedTuple):
     engine: Spread
-    concrete: Any
+    concrete: reading.Concrete
     specs: Any  # Of the rows.
-    names: tuple[list[str], list[str]]  # Of the figures, and of the notes.
+    names: _Names
 
 
 class Steps:
@@ -137,7 +140,7 @@ class Steps:
             )
         of_one_step = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:], s.dtype), specs)
         number, placement = tf.TensorSpec([], tf.int64), job.placement
-        names: Any = [], []
+        names: _Names = [], []
         with job.scope():
             if mode == "predict":
                 concrete, placement = (
@@ -164,7 +167,7 @@ class Steps:
 
     def _user_step(
         self, method: Callable[..., Any], specs: Any, *more: Any, own: Sequence[Any] = ()
-    ) -> Any:
+    ) -> tuple[reading.Concrete, list[str]]:
         job = self._job
 
         def step(number: tf.Tensor, batch: Any) -> Any:
@@ -180,11 +183,11 @@ class Steps:
         tracing.refuse_unknown_variables(concrete, job.state.model, known)
         return concrete, names
 
-    def _test_step(self, specs: Any) -> tuple[Any, Any]:
+    def _test_step(self, specs: Any) -> tuple[Callable[..., tf.Tensor], _Names]:
         concrete, names = self._user_step(self._job.step.test, specs)
         return concrete, (names, [])
 
-    def _training_step(self, specs: Any) -> tuple[Any, Any]:
+    def _training_step(self, specs: Any) -> tuple[Callable[..., tf.Tensor], _Names]:
         """The user's step, and around it what undoes a step that is not finite."""
         state, dtype = self._job.state, self._job.options.dtype
         outcome = Outcome(list(state.trained), dtype)

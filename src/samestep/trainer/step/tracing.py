@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from samestep.compat import models, patching, tracing
 from samestep.errors import InputError
+from samestep.graph.reading import Concrete
 from samestep.kernels import batch_norm, convolutions, fused_optimizers
 from samestep.trainer.step.randomness import Randomness
 
@@ -23,7 +24,7 @@ class Tracer:
     tapes: int  # How many GradientTapes the step's own gradient needs.
     autograph: bool = False
 
-    def trace(self, function: Callable[..., Any], *specs: Any) -> Any:
+    def trace(self, function: Callable[..., Any], *specs: Any) -> Concrete:
         """Return a concrete function. AutoGraph is slow, so it is used only if it is needed."""
         try:
             return tf.function(function, autograph=False).get_concrete_function(*specs)
@@ -64,7 +65,7 @@ def late_variables(which: str) -> InputError:
     )
 
 
-def refuse_unknown_variables(function: Any, model: keras.Model, known: Sequence[Any]) -> None:
+def refuse_unknown_variables(function: Concrete, model: keras.Model, known: Sequence[Any]) -> None:
     """Every variable that the step uses must be one that a checkpoint holds."""
     ids = {id(models.storage(variable)) for variable in known}
     if late := [v.path for v in model.variables if id(models.storage(v)) not in ids]:
