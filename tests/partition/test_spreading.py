@@ -1,4 +1,4 @@
-"""The forms that people write: each is right, and by the plan no device does much over its share."""
+"""The forms that people write: each is right, and no device does much over its share."""
 
 import numpy as np
 import pytest
