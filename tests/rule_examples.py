@@ -92,6 +92,7 @@ example("ClipByValue", X, 0.3, 0.6)
 example("FakeQuantWithMinMaxArgs", IMAGES)
 example("FakeQuantWithMinMaxArgsGradient", IMAGES, IMAGES)
 example("FakeQuantWithMinMaxVars", IMAGES, 0.0, 0.5)
+example("FakeQuantWithMinMaxVarsGradient", IMAGES, IMAGES, 0.0, 0.5)
 example("Bitcast", X, type=tf.int32)
 within("AddN", lambda a, b: tf.add_n([a, b, a]), X, 2 * X)
 within("ZerosLike", lambda x: x + raw.ZerosLike(x=x), X)
@@ -152,10 +153,22 @@ example("FFT IFFT FFT2D IFFT2D FFT3D IFFT3D", imaginary(5, 4, 4, 4))
 for _rank, _suffix in enumerate(["", "2D", "3D"], 1):
     example(f"RFFT{_suffix}", IMAGES, [4] * _rank)
     example(f"IRFFT{_suffix}", imaginary(5, 4, 4, 4).astype(np.complex64), [4] * _rank)
-# These have no kernel for a CPU, so only their plans are looked at.
+
+
+def _cudnn(version, x, h, c, weights, lengths):
+    """These have no kernel for a CPU, so only their plans are looked at."""
+    given = {"input": x, "input_h": h, "input_c": c, "params": weights}
+    given |= {"sequence_lengths": lengths} if version else {}
+    y, last_h, last_c, *kept = getattr(raw, f"CudnnRNN{version}")(**given)
+    given |= {"output": y, "output_h": last_h, "output_c": last_c}
+    given |= {f"{name}_backprop": given[name] for name in ("output", "output_h", "output_c")}
+    given |= dict(zip(("reserve_space", "host_reserved"), kept, strict=False))
+    return getattr(raw, f"CudnnRNNBackprop{version}")(**given)
+
+
 _RNN = single(4, 5, 2), single(1, 5, 2), single(1, 5, 2), single(48), 1 + ids(4, 5)
-example("CudnnRNNV3", *_RNN, keep=slice(3))
-example("CudnnRNNBackpropV3", *_RNN, *_RNN[:3] * 2, single(3), np.zeros(3, np.int8))
+for _v in ("", "V3"):
+    within(f"CudnnRNN{_v} CudnnRNNBackprop{_v}", functools.partial(_cudnn, _v), *_RNN)
 
 # Images and volumes.
 _SAME2, _SAME3 = {"strides": S2, "padding": "SAME"}, {"strides": S3, "padding": "SAME"}

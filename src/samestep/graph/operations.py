@@ -62,6 +62,7 @@ class Operation:
     sized_by_data: bool = False  # XLA would fail on it, or compile it again for every batch.
     scatters: bool = False  # It adds entries up into rows, so its result can be a batch again.
     workspace: bool = False  # It is a gradient that takes a private result of its operation.
+    refuses_determinism: bool = False  # Its kernel for GPUs raises under op determinism.
     role: Role | None = None
 
 
@@ -149,6 +150,8 @@ _add("ZerosLike OnesLike", "elementwise", role="filled")
 _add("Identity", "elementwise", role="identity")
 _add("IdentityN PlaceholderWithDefault PreventGradient Snapshot StopGradient", role="identity")
 _add("CheckNumerics CheckNumericsV2", "elementwise", effect="writes", stops=True)
+_add("FakeQuantWithMinMaxVarsGradient", "*,*->*,,", refuses_determinism=True)
+_add("FakeQuantWithMinMaxVarsPerChannelGradient", refuses_determinism=True)
 _add("Select", "select")
 _add("Bitcast", "bitcast")
 
@@ -173,7 +176,14 @@ _add("OneHot", "one_hot")
 # Products, solves and transforms.
 _add("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", "matrix_product", cost=_product, rows=0)
 _add("Einsum", "einsum", cost=_contraction, rows=0)
-_add("SparseTensorDenseMatMul", "sparse_product", cost=_sparse_product, rows=1, scatters=True)
+_add(
+    "SparseTensorDenseMatMul",
+    "sparse_product",
+    cost=_sparse_product,
+    rows=1,
+    refuses_determinism=True,
+    scatters=True,
+)
 _add("MatrixBandPart", "*MN->*MN")
 _add("MatrixDiagV3", "diagonal_to_matrix")
 _add("MatrixDiagPartV3", "matrix_to_diagonal")
@@ -193,6 +203,8 @@ _add("FFT3D IFFT3D", "*DHW->*DHW", cost=_transform, rows=0)
 _add("RFFT IRFFT", "*_->*_", cost=_transform, rows=0)
 _add("RFFT2D IRFFT2D", "*__->*__", cost=_transform, rows=0)
 _add("RFFT3D IRFFT3D", "*___->*___", cost=_transform, rows=0)
+_add("CudnnRNN", "cudnn_rnn", effect="reads", cost=_recurrence)
+_add("CudnnRNNBackprop", "cudnn_rnn_gradient", effect="reads", cost=_recurrence, workspace=True)
 _add("CudnnRNNV3", "cudnn_rnn", effect="reads", cost=_recurrence, rows=4)
 _add("CudnnRNNBackpropV3", "cudnn_rnn_gradient", effect="reads", cost=_recurrence, workspace=True)
 
@@ -216,23 +228,38 @@ _add(
     """
     Dilation2D MaxPool MaxPoolV2 AvgPool ResizeBilinear ResizeBicubic ResizeNearestNeighbor
     ResizeArea ScaleAndTranslate SpaceToDepth DepthToSpace ExtractImagePatches
-    ResizeNearestNeighborGrad
     """,
     "n___->n___",
 )
 _add("ResizeBilinearGrad ResizeBicubicGrad ScaleAndTranslateGrad", "n___,n___->n___")
 _add("MaxPoolGrad MaxPoolGradV2 MaxPoolGradGrad LRNGrad", "n___,n___,n___->n___")
-_add("Dilation2DBackpropInput", "n___,.,n___->n___")
-_add("Dilation2DBackpropFilter", "n___,.,n___->___")
+_add("Dilation2DBackpropInput", "n___,.,n___->n___", refuses_determinism=True)
+_add("Dilation2DBackpropFilter", "n___,.,n___->___", refuses_determinism=True)
+_add("ResizeNearestNeighborGrad", "n___->n___", refuses_determinism=True)
+_add("MaxPoolGradWithArgmax", refuses_determinism=True)
 _add("AvgPoolGrad", "#n___,n___->n___")
 _add("MaxPool3D AvgPool3D ExtractVolumePatches", "n____->n____")
 _add("MaxPool3DGrad", "n____,n____,n____->n____")
 _add("AvgPool3DGrad", "#n____,n____->n____")
-_add("AdjustContrastv2 AdjustHue AdjustSaturation LRN", "*HWC->*HWC")
+_add("AdjustContrastv2", "*HWC->*HWC", refuses_determinism=True)
+_add("AdjustHue AdjustSaturation LRN", "*HWC->*HWC")
 _add("ImageProjectiveTransformV2 ImageProjectiveTransformV3", "projective_transform")
 _add("CropAndResize", ".,k_,k->k___", cost=_interpolation(-1), rows=1)
-_add("CropAndResizeGradBoxes", "k___,.,k_,k->k_", cost=_interpolation(0), rows=0)
-_add("CropAndResizeGradImage", "crop_gradient", cost=_interpolation(0), rows=0, scatters=True)
+_add(
+    "CropAndResizeGradBoxes",
+    "k___,.,k_,k->k_",
+    cost=_interpolation(0),
+    rows=0,
+    refuses_determinism=True,
+)
+_add(
+    "CropAndResizeGradImage",
+    "crop_gradient",
+    cost=_interpolation(0),
+    rows=0,
+    refuses_determinism=True,
+    scatters=True,
+)
 _add("SpaceToBatchND BatchToSpaceND", "space_and_batch")
 _add("FusedBatchNormV3", "batch_norm")
 _add("FusedBatchNormGradV3", "batch_norm_gradient", workspace=True)
@@ -248,8 +275,9 @@ _add("UnsortedSegmentSum", "segments", scatters=True)
 _add("UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd", "segments")
 _add("SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd", "sorted_segments")
 _add("SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN", "sorted_segments")
-_add("DenseBincount", "count_in_each_row", sized_by_data=True)
-_add("Bincount Unique UniqueV2 Where DynamicPartition", sized_by_data=True)
+_add("DenseBincount", "count_in_each_row", sized_by_data=True, refuses_determinism=True)
+_add("Bincount", sized_by_data=True, refuses_determinism=True)
+_add("Unique UniqueV2 Where DynamicPartition", sized_by_data=True)
 
 # Making, reshaping, cutting and joining.
 _add("Shape ShapeN Size Rank", role="shape")

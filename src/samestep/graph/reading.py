@@ -7,7 +7,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from samestep.compat import runtime
-from samestep.graph import old_control_flow, operations
+from samestep.graph import old_control_flow, operations, twins
 from samestep.graph.building import attribute
 from samestep.graph.nodes import Function, Node, Shape, Value
 
@@ -73,6 +73,8 @@ class _Reader:
     stops: dict[Node | None, Node] = field(default_factory=dict)
     _appended: dict[Node | None, int] = field(default_factory=dict)  # In their order.
     _is_old: bool = False  # Whether the present graph has control flow of TensorFlow 1.
+    # For the call of a gradient: the twin's gradient, and what that keeps from the forward pass.
+    _twins: dict[tf.Operation, tuple[tf.Graph, list[Value]]] = field(default_factory=dict)
 
     def inline(self, graph: tf.Graph, inputs: Sequence[Value]) -> list[Value]:
         values = {tensor.name: value for tensor, value in zip(graph.inputs, inputs, strict=True)}
@@ -153,7 +155,12 @@ class _Reader:
         graph, xla = runtime.library_function(op.graph, name)
         start, outer = len(self.into.nodes), self.xla
         self.xla |= xla
-        outputs = self.inline(graph, given)[: len(op.outputs)]  # Taking a gradient adds more.
+        if op in self._twins:
+            graph, kept = self._twins.pop(op)
+            given = [*given[: len(graph.inputs) - len(kept)], *kept]
+        twin = None if self.xla else twins.for_gpus(op, name)
+        outputs = self._inline_twin(op, twin, given) if twin else self.inline(graph, given)
+        outputs = outputs[: len(op.outputs)]  # Taking a gradient adds more.
         self.xla = outer
         stateful = [node for node in self.into.nodes[start:] if node.functions or node.is_stateful]
         for node in stateful:
@@ -165,6 +172,13 @@ class _Reader:
         done.after += dict.fromkeys(self.stops[v.node] for v in outputs if v.node in self.stops)
         self._append(done)
         return outputs, [done]
+
+    def _inline_twin(self, op: tf.Operation, twin: twins.Twin, given: list[Value]) -> list[Value]:
+        outputs = self.inline(twin.graph, given)
+        if gradient := twin.gradient:
+            self._twins[gradient.call] = gradient.graph, [outputs[i] for i in gradient.kept]
+        # The others were for the gradient that has just been replaced.
+        return [outputs[i if i < twin.results else 0] for i in range(len(op.outputs))]
 
     def _guarded(self, op: tf.Operation, value: Value, guard: Node) -> Value:
         if value.dtype in (tf.resource, tf.variant) or self.stops.get(value.node) is guard:

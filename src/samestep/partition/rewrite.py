@@ -31,6 +31,7 @@ class Input:
     in_slices: bool = False  # As a tensor for each slice of this worker, and not whole.
     variable: tf.TensorSpec | None = None  # If it is a variable: as a handle for each device.
     may_be_sharded: bool = False  # If it is a variable of an optimizer that is to be sharded.
+    pinned: bool = False  # If it is a variable on the CPU, beside GPUs. It then has one handle.
     contents: tuple[str | int | None, ...] | None = None  # Of a dense shape; "rows" is the batch's.
     extra_rows: int | None = None  # If its first axis is longer than the batch, by how much.
 
@@ -52,14 +53,14 @@ def plan(
     pairs = list(zip(source.inputs, inputs, strict=True))
     facts = {value: _fact(value, given, bounds[-1], placement) for value, given in pairs}
     record = Record(placement.count, bounds[-1], facts)
-    variables = {value for value, given in pairs if given.variable is not None}
+    variables = {value for value, given in pairs if given.variable and not given.pinned}
     # With virtual devices, a gradient and its norm must be added up alike on any count.
     scattered = {facts[v].dims for v in sharded & variables if not placement.virtual}
     Analysis(record, placement.groups, variables, sharded, scattered).fill_in(source)
     order.settle(record, source)
     # The analysis has said how the arguments are best split. They arrive whole.
     for value, given in pairs:
-        if given.variable is None and not given.in_slices:
+        if value not in variables and not given.in_slices:
             record.arguments.add(value)
             if placement.count > 1:
                 facts[value] = dataclasses.replace(facts[value], layout=ONCE)
@@ -98,7 +99,8 @@ def _fact(value: Value, given: Input, batch: Size, placement: Placement) -> Fact
     if given.variable is not None:
         shape = given.variable.shape
         return Fact(
-            None if shape.rank is None else tuple(UNKNOWN if n is None else n for n in shape)
+            None if shape.rank is None else tuple(UNKNOWN if n is None else n for n in shape),
+            ONCE if given.pinned and placement.count > 1 else REPLICATED,
         )
     whole = REPLICATED if placement.count == 1 or value.shape == () else ONCE
     if given.contents is not None:

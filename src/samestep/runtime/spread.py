@@ -26,6 +26,7 @@ from samestep.passes import (
     embeddings,
     host_calls,
     inner_batches,
+    pinned,
     recomputing,
     repeats,
     stateless,
@@ -109,6 +110,7 @@ class Spread:
             self._prepare_to_split(graph, inputs, placement)
         inputs += (Input(variable=tf.TensorSpec([], tf.int64)),) * len(self.counters)
         given = list(zip(graph.inputs, inputs, strict=True))
+        pinned.mark(graph, {value for value, how in given if how.pinned}, placement.mesh.host)
         state = {value: how.variable for value, how in given if how.may_be_sharded}
         sharded = sharding.choose(graph, state, placement.mesh) if state else set()
         verify(graph, "after the passes")
@@ -136,7 +138,9 @@ class Spread:
             graph, slices=placement.count, groups=placement.groups, on_gpus=placement.mesh.on_gpus
         )
         pairs = zip(graph.inputs, inputs, strict=False)
-        shapes = {value: how.variable.shape for value, how in pairs if how.variable}
+        shapes = {
+            value: how.variable.shape for value, how in pairs if how.variable and not how.pinned
+        }
         embeddings.rewrite(graph, shapes, self.tuning.sparse_bytes)
         repeats.rewrite(graph)
         inner_batches.rewrite(graph, placement.count)
@@ -206,7 +210,7 @@ class Program:
                 continue
             if how.may_be_sharded:
                 shards.join(tensor)
-            if how.variable is not None and needed:
+            if how.variable is not None and needed and not how.pinned:
                 flat += copies.of(tensor).handles(tensor, self._others, needed)
             else:
                 flat += tensor if how.in_slices else [tensor]
@@ -228,7 +232,14 @@ class Program:
 
 def describe(tensor: tf.Tensor) -> Input:
     """For an input that is not part of the batch."""
-    return Input(variable=runtime.variable_spec(tensor), may_be_sharded=shards.is_allowed(tensor))
+    spec = runtime.variable_spec(tensor)
+    if spec and spec.dtype.is_floating and _is_pinned(tensor):
+        return Input(variable=spec, pinned=True)
+    return Input(variable=spec, may_be_sharded=shards.is_allowed(tensor))
+
+
+def _is_pinned(handle: tf.Tensor) -> bool:
+    return "CPU" in handle.device and bool(tf.config.get_visible_devices("GPU"))
 
 
 def _written_inputs(graph: Function) -> list[int]:

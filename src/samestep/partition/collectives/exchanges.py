@@ -261,10 +261,11 @@ class _Writer:
 
     def _padded_size(self, device: int, vector: Value) -> tuple[Value, Value]:
         """The first power of two that is no less than the vector's size, and its exponent."""
-        builder, powers = self._on[device], [1 << i for i in range(31)]
-        smaller = builder.op("Less", powers, builder.op("Size", vector))
-        exponent = builder.op("Sum", builder.cast(smaller, tf.int32), 0)
-        return builder.op("LeftShift", 1, exponent), exponent
+        size, powers = self._on[device].op("Size", vector), [1 << i for i in range(31)]
+        # On a GPU, these would be kernels, and the step would wait for each to come back.
+        host = Builder(self._on[device].function, self.placement.mesh.host)
+        exponent = host.op("Sum", host.cast(host.op("Less", powers, size), tf.int32), 0)
+        return host.op("LeftShift", 1, exponent), exponent
 
     def _collective(
         self, op: str, device: int, group: Group, first_key: int, vector: Value, bucket: list[Node]

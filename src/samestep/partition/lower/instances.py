@@ -107,7 +107,9 @@ def _copy(
 ) -> Node:
     new, mesh = builder.copy(node, given, **attrs), scope.placement.mesh
     is_own = isinstance(builder.tag, Slice) or mesh.size == 1
-    if node.xla and _needs_xla(node, mesh.on_gpus):
+    if node.device or (mesh.on_gpus and scope.placement.virtual and _refuses_determinism(node)):
+        new.device = mesh.host
+    elif node.xla and _needs_xla(node, mesh.on_gpus):
         builder.run_apart(new)
         new.attrs["_XlaMustCompile"] = attribute(True)
     # XLA makes other floats of the same random bits, so it is not left to choose those. Nor does it
@@ -115,6 +117,12 @@ def _copy(
     elif scope.lowering.xla(node) and not node.operation.random and is_own:
         new.attrs |= {"_XlaCompile": attribute(True), "_XlaScope": attribute("samestep")}
     return new
+
+
+def _refuses_determinism(node: Node) -> bool:
+    """On a GPU. Virtual devices turn op determinism on, and must not make a step fail by that."""
+    is_frozen_norm = node.op == "FusedBatchNormGradV3" and not node.attr("is_training")
+    return is_frozen_norm or node.operation.refuses_determinism
 
 
 def _added_in_order(scope: Scope, builder: Builder, node: Node, terms: list[Value]) -> Value:

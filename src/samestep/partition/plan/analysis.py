@@ -186,6 +186,9 @@ class Analysis:
             return Decision(given[0].layout, [given[0].layout], same_as=node.inputs[0])
         if self.record.slices == 1:
             return Decision(REPLICATED, [REPLICATED] * len(given), signature)
+        if node.device:
+            cause = "its variable is pinned to the CPU"
+            return Decision(ONCE, [ONCE] * len(given), signature, cause=cause)
         if node.op == "EnsureShape" and given[0].layout.kind == "split":
             return self._ensuring(node, signature, given[0])
         if not self._whole.isdisjoint((*node.inputs, *node.outputs)):

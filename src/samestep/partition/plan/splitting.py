@@ -34,10 +34,9 @@ def best(record: Record, node: Node, signature: Signature) -> Decision | None:
     if position is None or (choices and not costly) or not (own := signature.inputs[position]):
         return None
     pairs = zip(signature.inputs, given, strict=False)
+    of_batch = [fact.from_batch for labels, fact in pairs if labels and own[0] in labels]
     summed = own[0] not in (signature.outputs[0] or ())
-    if not given[position].from_batch or (
-        summed and not (costly and all(f.from_batch for x, f in pairs if x and own[0] in x))
-    ):
+    if not any(of_batch) or (summed and not (costly and all(of_batch))):
         return None
     anew = first_axis(record, given[position], any_size=costly)
     return along(record, node, node.inputs, signature, own[0], anew) if anew else None
@@ -92,7 +91,7 @@ def along(
             needs.append(LOCAL if fact.layout == LOCAL else REPLICATED)
             continue
         needs.append(dataclasses.replace(like, axis=labels.index(label)))
-        if fact.dims is None and not fact.empty:
+        if not fact.empty and (fact.dims is None or len(fact.dims) != len(labels)):
             return None
         if fact.dims and not fact.empty and fact.dims[labels.index(label)] is not UNKNOWN:
             sizes.append(fact.dims[labels.index(label)])
@@ -144,7 +143,7 @@ def layout_of(value: Value, decision: Decision) -> Layout:
 def again(record: Record, value: Value, inputs: Sequence[Value], like: Layout) -> Decision | None:
     """How each slice can compute its part of a whole tensor, so that the whole is never made."""
     node = value.node
-    if node is None or node.is_stateful or not record.facts[value].layout.is_whole:
+    if node is None or node.is_stateful or node.device or not record.facts[value].layout.is_whole:
         return None
     first = record.decisions[node]
     signature = first.signature

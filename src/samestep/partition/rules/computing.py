@@ -23,7 +23,7 @@ from samestep.partition.rules.signature import (
     rule,
     without,
 )
-from samestep.partition.shapes.facts import Fact
+from samestep.partition.shapes.facts import LOCAL, Fact
 from samestep.partition.shapes.sizes import UNKNOWN, divide, same
 
 
@@ -221,7 +221,7 @@ def batch_norm_gradient(node: Node, _dy: Fact, x: Fact, *_: Fact) -> Signature:
 
 def _cudnn_labels(node: Node) -> tuple[list[Label], list[Label]]:
     """Of sequences, and of states."""
-    order = slice(None) if node.attr("time_major") else slice(None, None, -1)
+    order = slice(None) if node.attr("time_major", True) else slice(None, None, -1)
     return [*["t", "n"][order], None], [*[None, "n"][order], None]
 
 
@@ -230,15 +230,19 @@ def cudnn_rnn(node: Node, *_: Fact) -> Signature:
     sequence, state = _cudnn_labels(node)
     cell = state if node.attr("rnn_mode") == "lstm" else None
     outputs = [sequence, state, cell, None, None]
-    return Signature([sequence, state, cell, None, ["n"]], outputs, whole="t")
+    inputs: list[Labels | None] = [sequence, state, cell, None, ["n"]]
+    return Signature(inputs[: len(node.inputs)], outputs[: len(node.outputs)], whole="t")
 
 
 @rule
-def cudnn_rnn_gradient(node: Node, *_: Fact) -> Signature:
+def cudnn_rnn_gradient(node: Node, *given: Fact) -> Signature:
+    if given[-1].layout != LOCAL:  # The forward pass was not split, and so neither is what it kept.
+        raise NoRule
     sequence, state = _cudnn_labels(node)
     cell = state if node.attr("rnn_mode") == "lstm" else None
     three = [sequence, state, cell]
-    return Signature([*three, "p", ["n"], *three, *three], [*three, "p"], "sum", whole="tp")
+    lengths = [["n"]] if node.op == "CudnnRNNBackpropV3" else []
+    return Signature([*three, "p", *lengths, *three, *three], [*three, "p"], "sum", whole="tp")
 
 
 @rule

@@ -11,7 +11,7 @@ import tensorflow as tf
 from samestep.compat import models, patching, tracing
 from samestep.errors import InputError
 from samestep.graph.reading import Concrete
-from samestep.kernels import batch_norm, convolutions, fused_optimizers
+from samestep.kernels import batch_norm, batched_gathers, convolutions, fused_optimizers
 from samestep.trainer.step.randomness import Randomness
 
 _LATE = ("cannot add new elements of state", "singleton tf.Variables", "only supports singleton")
@@ -51,6 +51,7 @@ class Tracer:
                 *Randomness(self.seed, number).patches(),
                 *batch_norm.patches(apart=self.statistics_apart, tapes=self.tapes),
                 *convolutions.patches(),
+                *batched_gathers.patches(),
                 *fused_optimizers.patches(),
             ]
         ):
