@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from samestep.check.evidence import Crash, Evidence, decode
-from samestep.check.job import Job
+from samestep.check.request import Request
 from samestep.errors import SamestepError
 
 _START = Path(__file__).with_name("probe") / "start.py"
@@ -38,14 +38,14 @@ class Connection:
         with self._server, contextlib.suppress(ProcessLookupError):
             os.killpg(self._server.pid, signal.SIGKILL)
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Request) -> None:
         assert self._server.stdin
         request = json.dumps(dataclasses.asdict(job)).encode() + b"\n"
         with contextlib.suppress(BrokenPipeError):  # `wait` then says why the server has gone
             while request:
                 request = request[self._server.stdin.write(request) :]
 
-    def wait(self, job: Job, until: Callable[[], object] = lambda: False) -> None:
+    def wait(self, job: Request, until: Callable[[], object] = lambda: False) -> None:
         """Returns when the job has ended or is out of time, or as soon as `until()` is true."""
         answers = self._server.stdout
         assert answers
@@ -68,7 +68,7 @@ class Connection:
             raise SamestepError(answer["error"])
         self._exit_codes[answer["scratch"]] = answer["code"]
 
-    def collect(self, job: Job) -> Evidence:
+    def collect(self, job: Request) -> Evidence:
         self.wait(job)
         code = self._exit_codes.pop(job.scratch, None)
         if job.result.exists():

@@ -12,7 +12,7 @@ from typing import Self
 from samestep.check import environment, rules, sources
 from samestep.check.connection import Connection
 from samestep.check.evidence import Evidence
-from samestep.check.job import Job
+from samestep.check.request import Request
 from samestep.errors import InputError
 
 DEVICES = 2
@@ -49,7 +49,7 @@ class Runner:
         timeout: float = TIMEOUT,
     ) -> Evidence:
         """`script` is the path of a script or a notebook, or the name of a module."""
-        job = Job(arguments=[*arguments], directory=os.getcwd(), devices=devices)
+        job = Request(arguments=[*arguments], directory=os.getcwd(), devices=devices)
         job.device_memory, job.deadline = device_memory, time.time() + timeout
         if isinstance(script, str):
             job.module = script
@@ -69,7 +69,7 @@ class Runner:
         evidence.python = self._environment.python
         return evidence
 
-    def _run_until_settled(self, job: Job, scratch: str) -> Evidence:
+    def _run_until_settled(self, job: Request, scratch: str) -> Evidence:
         """Runs the script as it is, then in each older dialect that its failure suggests."""
         first = best = latest = self._run_at_a_workable_size(job, scratch)
         while latest.retry and not _is_true_fault(latest):
@@ -79,7 +79,7 @@ class Runner:
                 best, latest.first_failure = latest, first.crash
         return best
 
-    def _run_at_a_workable_size(self, job: Job, scratch: str) -> Evidence:
+    def _run_at_a_workable_size(self, job: Request, scratch: str) -> Evidence:
         evidence = self._run(job, scratch)
         if evidence.retry == "smaller-batch":
             job.smaller_batch = evidence.smaller_batch
@@ -90,7 +90,7 @@ class Runner:
         evidence.smaller_batch = job.smaller_batch
         return evidence
 
-    def _run(self, job: Job, scratch: str) -> Evidence:
+    def _run(self, job: Request, scratch: str) -> Evidence:
         """The run on one device starts as soon as the run on N has a step for it to compare."""
         connection = self._connection(bool(job.dialect) and self._environment.has_tf_keras)
         shared = tempfile.mkdtemp(dir=scratch)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.formats.images import Images, open_images
-from samestep.recipes.job import warn_of_skipped, warn_with_list
 from samestep.recipes.run import Run
+from samestep.recipes.training import warn_of_skipped, warn_with_list
 
 GUESS_RANGE = "guess_pixel_range"
 """The setting for `pictures.read`. Runs stored by version 0.1.0 lack it, which means False."""

@@ -10,7 +10,6 @@ import time
 import traceback
 
 from samestep.check.evidence import Crash, Place
-from samestep.check.job import Job
 from samestep.check.probe import hooks, places, state
 from samestep.check.probe.measure import logs, streams
 from samestep.check.probe.watch import (
@@ -26,6 +25,7 @@ from samestep.check.probe.watch import (
     variables,
 )
 from samestep.check.probe.world import batches, devices, dialects, script
+from samestep.check.request import Request
 from samestep.compat import optional_imports, patching, probe_names, probe_ops, versions
 from samestep.overlay import isolation
 
@@ -34,7 +34,7 @@ __all__ = ["functions", "models", "run"]  # importing those two registers their 
 _finishing = threading.RLock()
 
 
-def run(job: Job) -> None:
+def run(job: Request) -> None:
     state.job = job
     evidence = state.evidence
     evidence.devices, evidence.device_memory = job.devices, job.device_memory
@@ -63,7 +63,7 @@ def run(job: Job) -> None:
     _finish()
 
 
-def _set_up(job: Job) -> None:
+def _set_up(job: Request) -> None:
     os.chdir(job.directory)
     log = os.open(os.path.join(job.scratch, "output.log"), os.O_WRONLY | os.O_CREAT)
     for stream in (1, 2):

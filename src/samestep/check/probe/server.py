@@ -1,6 +1,6 @@
 """Imports TensorFlow once, then forks a process for each job that arrives on stdin.
 
-A request is a `Job` as one line of JSON. An answer is such a line too: the job's scratch folder
+A `Request` is sent as one line of JSON. An answer is such a line too: the job's scratch folder
 and its exit code, or an "error" if TensorFlow cannot be used.
 """
 
@@ -13,7 +13,7 @@ import time
 from typing import Any, TextIO
 
 from samestep.check.evidence import decode
-from samestep.check.job import Job
+from samestep.check.request import Request
 from samestep.compat import optional_imports, probe_names, versions
 from samestep.errors import SamestepError
 
@@ -41,7 +41,7 @@ def serve() -> None:
         _answer(answers, error=" ".join(str(error).split()))
         return
     for line in requests:
-        job = decode(Job, json.loads(line))
+        job = decode(Request, json.loads(line))
         if not (child := os.fork()):
             try:
                 requests.close()
@@ -74,7 +74,7 @@ def _answer(answers: TextIO, **fields: Any) -> None:
     os.write(answers.fileno(), json.dumps(fields).encode() + b"\n")
 
 
-def _report_exit(child: int, job: Job, answers: TextIO) -> None:
+def _report_exit(child: int, job: Request, answers: TextIO) -> None:
     _answer(answers, scratch=job.scratch, code=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 

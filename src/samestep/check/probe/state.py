@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from samestep.check.evidence import Evidence
-from samestep.check.job import Job
+from samestep.check.request import Request
 from samestep.compat import probe_names, versions
 from samestep.errors import SamestepError
 
 evidence = Evidence()
-job = Job()
+job = Request()
 roles: list[str] = []  # the Keras calls in progress: fit, evaluate, predict
 busy = False  # the probe itself is running ops
 step_closers: list[Callable[[], None]] = []

@@ -15,12 +15,12 @@ from samestep.recipes import picture_inputs
 from samestep.recipes.gan import quality
 from samestep.recipes.gan.models import NOISE, Sampler, build
 from samestep.recipes.gan.samples import Samples, spread, write
-from samestep.recipes.job import Job, say
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
 from samestep.recipes.picture_inputs import GUESS_RANGE
 from samestep.recipes.prediction import Prediction
 from samestep.recipes.run import Run
+from samestep.recipes.training import Training, say
 
 _BATCH_SIZES = {32: 64, 64: 64, 128: 32, 256: 16}
 _WRITTEN_AT_ONCE = 64
@@ -46,7 +46,7 @@ def step(models: dict[str, keras.Model], real: tf.Tensor, training: bool) -> dic
 def train(
     options: TrainingOptions, *, image_size: int = 64, width: int = 32
 ) -> dict[str, Any] | None:
-    job = Job("gan", options, batch_size=_BATCH_SIZES[image_size], epochs=25)
+    job = Training("gan", options, batch_size=_BATCH_SIZES[image_size], epochs=25)
     guess_range = job.stored_or(GUESS_RANGE, True)
     read = functools.partial(
         _read, size=image_size, encoding=options.encoding, guess_range=guess_range

@@ -18,13 +18,13 @@ from samestep.formats.images import Images, open_picture
 from samestep.recipes import classifier, picture_inputs
 from samestep.recipes.divergence import loss_of_guessing
 from samestep.recipes.image import fine_tuning, models
-from samestep.recipes.job import Job, say
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
 from samestep.recipes.picture_inputs import GUESS_RANGE
 from samestep.recipes.prediction import Prediction
 from samestep.recipes.pretrained import Pretrained, refuse_options
 from samestep.recipes.run import Run, load_model
+from samestep.recipes.training import Training, say
 from samestep.report.classification import Scores
 from samestep.report.page import Picture, Section
 from samestep.storage.files import local_path
@@ -85,7 +85,7 @@ def train(
         pretrained, lora, model=model != "resnet18", width=bool(width), init_from=bool(init_from)
     )
     batch_size, epochs = (32, 3) if pretrained else (128, 20)
-    job = Job("image", options, batch_size=batch_size, epochs=epochs)
+    job = Training("image", options, batch_size=batch_size, epochs=epochs)
     width, channels = width or (32 if model == "cnn" else 64), None
     architecture: dict[str, Any] = {"model": model, "width": width}
     if init_from is not None:

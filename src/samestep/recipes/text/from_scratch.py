@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.errors import InputError
-from samestep.recipes.job import Job
 from samestep.recipes.run import Run
 from samestep.recipes.text import models
+from samestep.recipes.training import Training
 from samestep.text import cutting
 from samestep.text.tokenizer import FORMAT_VERSION, Tokenizer
 
@@ -81,7 +81,7 @@ class Encoder:
 
 class FromScratch:
     def __init__(
-        self, job: Job, texts: list[str], *, model: str, vocabulary_size: int, max_length: int
+        self, job: Training, texts: list[str], *, model: str, vocabulary_size: int, max_length: int
     ) -> None:
         stored_format = job.stored_or("tokenizer_format", FORMAT_VERSION)  # None in format 1.
         tokenizer = Tokenizer.fit(

@@ -15,7 +15,6 @@ from samestep.formats import contents, text_folders, texts
 from samestep.formats.texts import Input
 from samestep.recipes import classifier, text_inputs
 from samestep.recipes.divergence import loss_of_guessing
-from samestep.recipes.job import Job, say
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
 from samestep.recipes.prediction import Prediction
@@ -24,6 +23,7 @@ from samestep.recipes.run import Run
 from samestep.recipes.text import fine_tuning, from_scratch
 from samestep.recipes.text.fine_tuning import FineTuning
 from samestep.recipes.text.from_scratch import FromScratch
+from samestep.recipes.training import Training, say
 from samestep.report.classification import Scores
 from samestep.report.page import Section, Table
 
@@ -68,7 +68,7 @@ def train(
 ) -> dict[str, Any] | None:
     refuse_options(pretrained, lora, model=model != "bag", vocabulary_size=vocabulary_size != 30000)
     batch_size, epochs = (16, 3) if pretrained else (32, 10)
-    job = Job("text", options, batch_size=batch_size, epochs=epochs)
+    job = Training("text", options, batch_size=batch_size, epochs=epochs)
     columns = {"text_column": text_column, "label_column": label_column, "header": header}
     classes, data, held_out = read(options, columns)
     if patience is not None and held_out is None:

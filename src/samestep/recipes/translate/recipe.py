@@ -14,11 +14,11 @@ from samestep.formats import contents, texts
 from samestep.formats.texts import Input
 from samestep.recipes import text_inputs
 from samestep.recipes.divergence import loss_of_guessing
-from samestep.recipes.job import Job, say, warn_of_skipped
 from samestep.recipes.optimizers import make_optimizer, warm_up_and_decay
 from samestep.recipes.options import TrainingOptions
 from samestep.recipes.prediction import Prediction
 from samestep.recipes.run import Run
+from samestep.recipes.training import Training, say, warn_of_skipped
 from samestep.recipes.translate import report, split
 from samestep.recipes.translate.decoding import BEAM_WIDTH, Translator
 from samestep.recipes.translate.model import build, teacher_forced
@@ -55,7 +55,7 @@ def train(
     vocabulary_size: int = 16000,
     max_length: int = 80,
 ) -> dict[str, Any] | None:
-    job = Job("translate", options, batch_size=128, epochs=12)
+    job = Training("translate", options, batch_size=128, epochs=12)
     columns: dict[str, Any] = {
         "source_column": source_column,
         "target_column": target_column,

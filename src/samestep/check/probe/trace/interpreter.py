@@ -43,7 +43,7 @@ class Instruction:
     dead: Sequence[str] = ()  # the tensors that nothing after this op uses
 
 
-class Plan:
+class Schedule:
     """Ops in an order in which they can run. Those that only `extras` need may fail unnoticed."""
 
     def __init__(
@@ -104,12 +104,12 @@ def ancestors(roots: Sequence[Any], given: set[str]) -> list[Any]:
     return order
 
 
-def plan_of(graph: Any) -> Plan:
+def plan_of(graph: Any) -> Schedule:
     """The plan of a function's graph. Taking a gradient may add to the graph later."""
     version, plan = getattr(graph, _PLAN, (None, None))
     if plan is None or version != (graph.version, len(graph.outputs)):
         controls = [getattr(control, "op", control) for control in graph.control_outputs]
-        plan = Plan(
+        plan = Schedule(
             graph,
             [tensor.op for tensor in graph.outputs] + controls,
             keep=[tensor.name for tensor in graph.outputs],
@@ -168,7 +168,7 @@ class Interpreter:
         self.run(plan_of(graph), held, caller)
         return [held[tensor.name] for tensor in graph.outputs]
 
-    def run(self, plan: Plan, held: dict[str, Held], caller: Node) -> dict[str, Value]:
+    def run(self, plan: Schedule, held: dict[str, Held], caller: Node) -> dict[str, Value]:
         """Add the plan's results to `held`. Returns the Value of every tensor that was computed."""
         values = {name: value for name, (value, _) in held.items()}
         for step in plan.instructions:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from samestep.check.probe import hooks, places, state
 from samestep.check.probe.measure import logs, streams
 from samestep.check.probe.trace.flow import Flow
-from samestep.check.probe.trace.interpreter import Interpreter, Plan, plan_of
+from samestep.check.probe.trace.interpreter import Interpreter, Schedule, plan_of
 from samestep.check.probe.trace.record import Node, Trace, Value, notes_of
 from samestep.check.probe.watch import metrics, randomness, steps, variables
 from samestep.check.probe.watch.variables import Var
@@ -30,7 +30,7 @@ class Function:
     iterates: bool  # it fetches input itself, so a call cannot be repeated
     site: Site | None = None
     slots: list[list[str]] | None = None  # the tensors that hold its batch; see `streams.record`
-    feeder: Plan | None = None  # computes only those
+    feeder: Schedule | None = None  # computes only those
     whole: bool = False  # one call is one whole step or pass
     skippable: bool = False
     counters: dict[Var, Any] = field(default_factory=dict)
@@ -185,7 +185,9 @@ def _learn(
         keep = [name for column in function.slots for name in column]
         roots = [graph.get_tensor_by_name(name).op for name in keep]
         roots += [op for op in graph.get_operations() if op.type.startswith(_ITERATING[:2])]
-        function.feeder = Plan(graph, roots, keep, given=[tensor.name for tensor in graph.inputs])
+        function.feeder = Schedule(
+            graph, roots, keep, given=[tensor.name for tensor in graph.inputs]
+        )
         feeds = any(step.kind.startswith(_ITERATING) for step in function.feeder.walk())
         function.whole, function.skippable = True, feeds or not function.iterates
     return batch

@@ -9,7 +9,7 @@ import tensorflow as tf
 from samestep.check.probe import hooks, places, state
 from samestep.check.probe.measure import logs, streams
 from samestep.check.probe.trace.flow import Flow
-from samestep.check.probe.trace.interpreter import Interpreter, Plan, ancestors, plan_of
+from samestep.check.probe.trace.interpreter import Interpreter, Schedule, ancestors, plan_of
 from samestep.check.probe.trace.record import Node, Value, is_write, notes_of, origin_of
 from samestep.check.probe.watch import checkpoints, metrics, steps, variables
 from samestep.check.probe.watch.variables import Var
@@ -30,7 +30,7 @@ class Run:
     used: dict[str, Var]  # by their handles' names
     initialises: list[Var]
     outside: list[Any] = field(default_factory=list)  # ops whose results a repeat could not get
-    plan: Plan | None = None
+    plan: Schedule | None = None
     site: Site = field(default_factory=Site)
     slots: list[list[str]] | None = None
     counters: dict[Var, Any] = field(default_factory=dict)
@@ -78,7 +78,7 @@ def _plan(run: Run, roots: list[Any], fetched: list[str], fed: set[str]) -> None
         if op.name in run.names and op.outputs and all(_fetchable(t, fed) for t in op.outputs)
     ]
     given = {*fed, *run.used, *(t.name for op in stateful for t in op.outputs)}
-    run.plan = Plan(run.graph, [op for op in roots if op not in stateful], fetched, given)
+    run.plan = Schedule(run.graph, [op for op in roots if op not in stateful], fetched, given)
     run.plan.instructions = [
         step
         for step in run.plan.instructions

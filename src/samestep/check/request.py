@@ -8,7 +8,7 @@ from samestep.check.evidence import SmallerBatch
 
 
 @dataclass
-class Job:
+class Request:
     script: str = ""  # a file, or "" if `module` is given
     module: str = ""  # what `python -m` would be given
     sources: dict[str, str] = field(default_factory=dict)  # the script, or its cells, by file name

@@ -21,7 +21,7 @@ from samestep.trainer.trainer import Trainer
 _NAMED_IN_A_WARNING = 20
 
 
-class Job:
+class Training:
     """One `samestep train`. Make it before any tensor, because it sets up the devices.
 
     A run that is resumed keeps the defaults that it began with, even if samestep's have changed.
