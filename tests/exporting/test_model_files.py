@@ -18,6 +18,7 @@ import pytest
 import tensorflow as tf
 from commands import as_json, samestep
 
+from samestep.compat import keras_files
 from samestep.errors import InputError, SamestepWarning
 from samestep.exporting import definitions
 from samestep.exporting.keras_model import export
@@ -195,6 +196,24 @@ def test_a_subclassed_model(either):
     for more in [], ["--example", "data.npz"]:
         got = exported("a.keras", "--module", "my_layers", *more)
         np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+def test_a_live_model_reloads_as_an_export_would_load_it():
+    class Gate(keras.layers.Layer):
+        def __init__(self, by):
+            super().__init__()
+            self.by = by
+
+        def call(self, x):
+            return x * self.by
+
+    def cube(x):
+        return x**3
+
+    model = small(keras, Gate(3.0), *map(keras.layers.Activation, [cube, tf.nn.softmax]))
+    model.save("a.keras")
+    np.testing.assert_array_equal(keras_files.reload(model, Path("a.keras"))(X), model(X))
+    assert "from_config" not in vars(Gate)
 
 
 def test_arguments_that_keras_did_not_save_are_never_guessed():

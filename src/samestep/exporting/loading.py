@@ -17,7 +17,6 @@ from samestep.errors import InputError
 from samestep.exporting import definitions
 from samestep.formats.model_files import ModelFile, walk
 
-_COMMON_ARGUMENTS = {"name", "trainable", "dtype"}
 _ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "sigmoid", "tanh"),
     *("softmax", "log_softmax", "softplus", "softsign"),
@@ -35,10 +34,9 @@ def load(file: ModelFile, modules: Sequence[str], *, compiled: bool = False) -> 
     with loader.as_keras() if file.is_keras_2 else contextlib.nullcontext():
         for module in modules:
             custom |= definitions.custom_objects(module, file.names(compiled=compiled))
-    for kind in filter(inspect.isclass, custom.values()):
-        _mend_from_config(kind)
+    mending = keras_files.mending_configs(custom.values(), _with_lost_arguments)
     try:
-        with _without_notes_on_training():
+        with mending, _without_notes_on_training():
             return loader.load_model(file.path, _tf_activations(file) | custom, compiled=compiled)
     except Exception as error:  # A damaged file, or the user's own layer, can raise anything.
         raise InputError(_explanation(file, error, modules)) from None
@@ -76,35 +74,18 @@ def _tf_activations(file: ModelFile) -> dict[str, Any]:
     }
 
 
-def _mend_from_config(kind: Any) -> None:
-    """Let a class with no `from_config` of its own be rebuilt from what Keras stored for it."""
-    if "from_config" in vars(kind) or not hasattr(kind, "trainable_weights"):
-        return
-    parameters = inspect.signature(kind.__init__).parameters
-    # Keras stores these also for an __init__ that does not take them.
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    unwanted = set() if takes_any else _COMMON_ARGUMENTS - parameters.keys()
+def _with_lost_arguments(kind: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """For a Model with no get_config, Keras 3 stores the defaults in place of the arguments."""
+    if not issubclass(kind, keras.Model) or kind.get_config is not keras.Model.get_config:
+        return config
     defaults = {
-        name: parameter.default
-        for name, parameter in parameters.items()
-        if parameter.default is not parameter.empty and name not in _COMMON_ARGUMENTS
+        name: keras.saving.serialize_keras_object(parameter.default)
+        for name, parameter in inspect.signature(kind.__init__).parameters.items()
+        if parameter.default is not parameter.empty and name not in keras_files.COMMON_ARGUMENTS
     }
-    # For a Model with no get_config, Keras 3 stores the defaults in place of the arguments.
-    may_be_wrong = issubclass(kind, keras.Model) and kind.get_config is keras.Model.get_config
-
-    def has_defaults(config: dict[str, Any]) -> bool:
-        return all(
-            config.get(k) == keras.saving.serialize_keras_object(v) for k, v in defaults.items()
-        )
-
-    def from_config(cls: Any, config: dict[str, Any]) -> Any:
-        if cls is kind:
-            config = {name: value for name, value in config.items() if name not in unwanted}
-            if may_be_wrong and defaults and has_defaults(config):
-                config |= definitions.arguments_in_source(kind)
-        return super(kind, cls).from_config(config)
-
-    kind.from_config = classmethod(from_config)
+    if defaults and all(config.get(name) == value for name, value in defaults.items()):
+        return config | definitions.arguments_in_source(kind)
+    return config
 
 
 @contextlib.contextmanager
