@@ -22,6 +22,7 @@ from samestep.partition.shapes.facts import (
     BroadcastAxes,
     Dims,
     Fact,
+    Layout,
 )
 from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Size, Symbol, same
 from samestep.passes import inner_batches, markers
@@ -101,14 +102,7 @@ class Analysis:
         entry = node.operation
         # A gradient that gets a private workspace from its operation is split as that was.
         if any(fact.layout == LOCAL for fact in (given[:2] if entry.workspace else given)):
-            # A vector with an entry for each channel is needed whole, even if it has come split.
-            needs = [
-                fact.layout
-                if fact.layout == LOCAL
-                or (fact.layout.kind == "split" and len(fact.dims or ()) > 1)
-                else REPLICATED
-                for fact in given
-            ]
+            needs = list(map(_beside_local, node.inputs, given))
             self.decisions[node] = Decision(LOCAL, needs)
             for value in node.outputs:
                 self._set(value, Fact(None, LOCAL, from_batch=True), home)
@@ -368,6 +362,13 @@ class Analysis:
                 for other in others:
                     fact = joining.join(fact, other)
                 self._set(value, fact, home)
+
+
+def _beside_local(value: Value, fact: Fact) -> Layout:
+    """A slice's own code takes its rows. What is split by channels, say, it needs whole."""
+    by_rows = value.dtype == tf.variant or (fact.layout.axis == 0 and len(fact.dims or ()) > 1)
+    own = fact.layout == LOCAL or (fact.layout.kind == "split" and by_rows)
+    return fact.layout if own else REPLICATED
 
 
 def _unproved(ensure_shape: Node, sizes: Dims | None) -> list[Check] | None:
