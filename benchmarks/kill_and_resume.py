@@ -1,6 +1,8 @@
-"""SIGKILL a run at seeded moments, resume it on another number of workers, and compare.
+"""Kill runs at seeded moments, resume them on other devices, and compare with unbroken ones.
 
-python benchmarks/kill_and_resume.py --kills 30
+python benchmarks/kill_and_resume.py --kills 30 --scripts 100
+
+`--kills` are of the Trainer on several workers, and `--scripts` are under `samestep run`.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import killed_scripts
 import local_cluster
 import numpy as np
 
@@ -128,16 +131,33 @@ def trials(folder, kills, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--scripts", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    results = []
     with tempfile.TemporaryDirectory() as folder:
-        for story, drift, whole in trials(Path(folder), arguments.kills, arguments.seed):
-            print(f"{story}: drift {drift:.1e}, log {'whole' if whole else 'BROKEN'}", flush=True)
-            results.append((drift, whole))
+        wrong = arguments.kills and of_the_trainer(Path(folder), arguments.kills, arguments.seed)
+        wrong += of_scripts(Path(folder, "scripts"), arguments.scripts, arguments.seed)
+    return bool(wrong)
+
+
+def of_the_trainer(folder, kills, seed):
+    results = []
+    for story, drift, whole in trials(folder, kills, seed):
+        print(f"{story}: drift {drift:.1e}, log {'whole' if whole else 'BROKEN'}", flush=True)
+        results.append((drift, whole))
     passed = sum(drift <= 1e-9 and whole for drift, whole in results)
     print(f"{passed} of {len(results)} equal the unbroken run; largest drift {max(results)[0]:.1e}")
-    return passed != len(results)
+    return len(results) - passed
+
+
+def of_scripts(folder, count, seed):
+    wrong = 0
+    for number in range(seed, seed + count):
+        story, problem = killed_scripts.trial(folder / str(number), number)
+        print(f"{number}: {story}: {f'WRONG, {problem}' if problem else 'right'}", flush=True)
+        wrong += bool(problem)
+    print(f"{count - wrong} of {count} scripts end as their unbroken runs do")
+    return wrong
 
 
 if __name__ == "__main__":

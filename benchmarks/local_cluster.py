@@ -3,16 +3,13 @@
 import atexit
 import contextlib
 import json
-import multiprocessing
 import os
 import socket
 import sys
 import time
 from pathlib import Path
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["samestep", "samestep.recipes.image.recipe"])
+from forked_scripts import context
 
 
 @contextlib.contextmanager
@@ -29,7 +26,7 @@ def workers(count, logs, function, *args, environment=None):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
             variables = {"TF_CONFIG": config, **(environment or {})}
             log = Path(logs, f"worker-{rank}.log")
-            process = _context.Process(target=_work, args=(variables, log, function, rank, args))
+            process = context.Process(target=_work, args=(variables, log, function, rank, args))
             process.start()
             processes.append(process)
         yield processes

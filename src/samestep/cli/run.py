@@ -1,12 +1,27 @@
 """`samestep run SCRIPT`."""
 
+import os
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from samestep.arguments import Devices, ShardOptimizer, VirtualDevices, path
+from samestep.arguments import Devices, Gpus, ShardOptimizer, VirtualDevices, folder
+from samestep.cluster import topology
+from samestep.runs import seeds
 from samestep.script import launching
+from samestep.storage import working_copy
+
+_RESTARTS = ("SAMESTEP_RESTARTS", "SLURM_RESTART_COUNT")  # A restart goes on with the fresh run.
+Seed = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        help="Stands in for the seeds that the script leaves out. SAMESTEP_SEED does the same.",
+        show_default="with --out or several workers, the run folder's or else a new one",
+    ),
+]
 
 
 def register(app: typer.Typer) -> None:
@@ -23,15 +38,25 @@ def run(
         typer.Argument(metavar="[ARGS]...", help="Passed on to the script.", show_default=False),
     ] = None,
     devices: Devices = None,
+    gpus: Gpus = None,
     out: Annotated[
-        Path | None,
+        Any,
         typer.Option(
-            parser=path,
+            parser=folder,
             help="A run folder for metrics.jsonl, the report and checkpoints. Run the same command "
-            "again, and the script's calls of `fit` resume from it.",
+            "again, and the script's training resumes from it. It may be an s3:// or gs:// URL.",
             show_default="none",
         ),
     ] = None,
+    fresh: Annotated[
+        bool,
+        typer.Option(
+            "--fresh",
+            help="Do not resume what the run folder holds. It is kept.",
+            show_default="off",
+        ),
+    ] = False,
+    seed: Seed = None,
     virtual_devices: VirtualDevices = None,
     shard_optimizer: ShardOptimizer = False,
     module: Annotated[
@@ -39,10 +64,31 @@ def run(
     ] = False,
 ) -> None:
     """Run an unedited training script on several devices, with the result that it has on one."""
+    is_seeded = seed is not None or os.environ.get(seeds.VARIABLE)
+    if out is not None or is_seeded or len(topology.from_environment().addresses) > 1:
+        _hash_strings_alike()
+    directory: Path | None = out and working_copy.local_folder(out).absolute()
+    fresh = fresh and all(os.environ.get(name, "0") == "0" for name in _RESTARTS)
+    if own_seeds := seeds.choose(directory, seed, fresh):
+        own_seeds.install()
     options = {
         "devices": devices,
-        "directory": out,
+        "directory": directory,
         "virtual_devices": virtual_devices,
         "shard_optimizer": shard_optimizer,
+        "seed": seed,
+        "fresh": fresh,
     }
-    raise typer.Exit(launching.run(script, arguments or [], options, as_module=module))
+    try:
+        raise typer.Exit(launching.run(script, arguments or [], options, as_module=module))
+    finally:
+        if enabling := sys.modules.get("samestep.script.enabling"):
+            enabling.close()
+
+
+def _hash_strings_alike() -> None:
+    """The order of a set of strings is chosen as Python starts, so it has to start again."""
+    is_command = "run" in sys.orig_argv and not sys.flags.ignore_environment
+    if is_command and os.environ.get("PYTHONHASHSEED", "random") == "random":
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})

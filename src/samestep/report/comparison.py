@@ -1,5 +1,6 @@
 """Compare training runs: their settings, the step at which they part, and their weights."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -13,9 +14,10 @@ import numpy as np
 
 from samestep.errors import SamestepWarning
 from samestep.report import runs
-from samestep.report.runs import Record
-from samestep.runs import checkpoints
+from samestep.runs import jobs
+from samestep.runs.checkpoints import Checkpoints
 from samestep.runs.description import read_description
+from samestep.runs.log import Record
 
 NOTICEABLE = 1e-3
 """A relative difference in the loss that is too large to be one step's rounding."""
@@ -31,9 +33,9 @@ class Run:
     def open(cls, path: Path) -> "Run":
         return cls(path, runs.flatten(read_description(path)), runs.read_metrics(path))
 
-    @property
-    def checkpoints(self) -> checkpoints.Checkpoints:
-        return checkpoints.Checkpoints(self.path / "checkpoints")
+    @functools.cached_property
+    def checkpoints(self) -> dict[int, tuple[Checkpoints, int]]:
+        return jobs.checkpoints_by_step(self.path)
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ def compare(first: Run, other: Run) -> Comparison:
 def _differences(ours: Record, theirs: Record) -> list[Difference]:
     """The figures that both records have and that differ, but for timings and digests."""
     names = [n for n in ours if n in theirs and not n.endswith(("_per_second", "_sha256", "epoch"))]
+    names = [name for name in names if name != "job"]
     return [Difference(ours["step"], n, ours[n], theirs[n]) for n in names if ours[n] != theirs[n]]
 
 
@@ -120,31 +123,37 @@ def _is_noticeable(found: Difference) -> bool:
 
 
 def _weight_difference(first: Run, other: Run) -> WeightDifference | None:
-    steps = first.checkpoints.steps()
-    for step in sorted(set(steps) & set(other.checkpoints.steps()), reverse=True):
+    steps = sorted(first.checkpoints)
+    for step in sorted(set(steps) & set(other.checkpoints), reverse=True):
         ours, theirs = _weights(first, step), _weights(other, step)
         if ours is None or theirs is None:
             continue
         if [w.shape for w in ours] != [w.shape for w in theirs]:
             return None
         gaps = [a - b for a, b in zip(ours, theirs, strict=True)]
-        earlier = _weights(first, steps[0]) if steps[0] < step else None
+        since = min(s for s in steps if first.checkpoints[s][0] is first.checkpoints[step][0])
+        earlier = _weights(first, since) if since < step else None
         moved = _norm([a - b for a, b in zip(ours, earlier, strict=True)]) if earlier else 0.0
         return WeightDifference(
             step=step,
             largest=float(np.max([np.abs(gap).max(initial=0) for gap in gaps])),
             relative=_norm(gaps) / (_norm(ours) or 1.0),
             drift=_norm(gaps) / moved if moved else None,
-            drift_since_step=steps[0] if moved else None,
+            drift_since_step=since if moved else None,
         )
     return None
 
 
 def _weights(run: Run, step: int) -> list[np.ndarray] | None:
     """The model's floating-point weights in a checkpoint. None if it has none that can be read."""
-    path = run.checkpoints.path(step)
+    checkpoints, own_step = run.checkpoints[step]
+    path = checkpoints.path(own_step)
     try:
-        stored = [array.read() for array in run.checkpoints.open(step)["variables"]["model"]]
+        variables = checkpoints.open(own_step)["variables"]
+        # A script's folder of format 1 does not tell the model's variables from the others.
+        stored = [
+            x.read() for x in (variables if isinstance(variables, list) else variables["model"])
+        ]
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         warnings.warn(
             f"{path} cannot be read, and is not compared: {error}", SamestepWarning, stacklevel=2

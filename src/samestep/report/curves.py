@@ -7,10 +7,10 @@ import numpy as np
 
 from samestep.report import plots
 from samestep.report.page import Picture, Section
-from samestep.report.runs import Record
+from samestep.runs.log import Record
 
 _POINTS = 400
-_NOT_PLOTTED = ("step", "epoch", "skipped_steps", "loss_scale")
+_NOT_PLOTTED = ("step", "job", "epoch", "skipped_steps", "loss_scale")
 _NEVER_CROPPED = ("learning_rate", "accuracy")
 
 

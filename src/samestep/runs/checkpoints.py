@@ -29,7 +29,7 @@ KEPT = 3
 _LEAST_FROZEN_BYTES = (
     1 << 15
 )  # Batch norm's statistics are not trainable, but change, and are less.
-_DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile)
+DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile)
 
 
 class Checkpoints:
@@ -38,9 +38,10 @@ class Checkpoints:
     ) -> None:
         """`fetch` is called before the folder is read, to download it if it is remote.
 
-        A script has a `part`, a folder below `root`, for each of its calls of `fit`.
+        A script has a `part`, a folder below `root`, for each of its jobs.
         """
         self._root, self._folder, self._fetch = root, root / part, fetch
+        self.newest_step = 0  # Of the checkpoint that `newest` has returned.
 
     def steps(self) -> list[int]:
         self._fetch()
@@ -89,13 +90,20 @@ class Checkpoints:
             for path in unused:
                 path.unlink()
 
-    def open(self, step: int) -> Snapshot:
-        """The state, with deferred arrays. Each is read once now, so that damage shows now."""
-        archive = zipfile.ZipFile(self.path(step))  # It stays open as long as its arrays live.
+    def open(self, step: int, *, keep_open: bool = True) -> Snapshot:
+        """The state, with deferred arrays. Each is read once now, so that damage shows now.
+
+        With `keep_open`, the arrays can be read even after the file has been replaced.
+        """
+        kept = zipfile.ZipFile(self.path(step)) if keep_open else None
+
+        def opened() -> contextlib.AbstractContextManager[zipfile.ZipFile]:
+            return contextlib.nullcontext(kept) if kept else zipfile.ZipFile(self.path(step))
 
         def read(place: dict[str, Any]) -> np.ndarray:
             if "array" in place:
-                array = _read_array(archive.open(f"{place['array']}.npy"))
+                with opened() as archive:
+                    array = _read_array(archive.open(f"{place['array']}.npy"))
             else:
                 path = self._frozen_file(place["frozen"])
                 array = _read_array(path.open("rb"))
@@ -110,7 +118,8 @@ class Checkpoints:
             array = read(place)
             return Deferred(array.shape, array.dtype.name, lambda: read(place), "frozen" in place)
 
-        index = _index(archive)
+        with opened() as archive:
+            index = _index(archive)
         if (found := json.loads(index)["format"]) > FORMAT:
             raise InputError(f"{self.path(step)} has format {found}. Upgrade samestep to open it.")
         snapshot: Snapshot = json.loads(index, object_hook=deferred)
@@ -124,9 +133,10 @@ class Checkpoints:
                 snapshot = self.open(step)
             except InputError:
                 raise
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 damaged.append(f"{self.path(step)} is damaged ({str(error).split('. ')[0]})")
                 continue
+            self.newest_step = step
             for problem in damaged:
                 message = f"{problem}; resuming from {self.path(step).name}."
                 warnings.warn(message, SamestepWarning, stacklevel=2)
@@ -156,7 +166,7 @@ class Checkpoints:
         return {"frozen": path.stem} if path.exists() else None
 
     def _frozen_files_of(self, checkpoint: Path) -> set[Path]:
-        with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(checkpoint) as archive:
+        with contextlib.suppress(*DAMAGE), zipfile.ZipFile(checkpoint) as archive:
             digests = re.findall(r'"frozen": "(\w+)"', _index(archive))
             return set(map(self._frozen_file, digests))
         return set()

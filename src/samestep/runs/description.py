@@ -6,7 +6,7 @@ from typing import Any
 
 from samestep.errors import InputError
 
-FORMAT = 1
+FORMAT = 2  # That of a script's folder. The Trainer's are still of format 1.
 
 
 def read_description(run: Path) -> dict[str, Any]:

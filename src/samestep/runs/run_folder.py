@@ -6,7 +6,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +16,8 @@ from samestep.compat import versions
 from samestep.errors import InputError, SamestepError, SamestepWarning
 from samestep.runs import identity
 from samestep.runs.checkpoints import Checkpoints, Snapshot
-from samestep.runs.description import FORMAT, read_description
+from samestep.runs.description import read_description
+from samestep.runs.log import Log
 from samestep.runtime import deferred
 from samestep.storage import files, working_copy
 
@@ -24,6 +25,7 @@ from samestep.storage import files, working_copy
 _LENGTHS = ("decay_steps", "warmup_steps")
 _DATA = ("data.fingerprint", "data.rows", "data.batches")
 _MOST_BYTES_HELD = 256 << 20
+SECONDS_BETWEEN_CHECKPOINTS = 600  # At most, unless the user has chosen a number of steps.
 
 
 def _keras_release(description: dict[str, Any]) -> tuple[int, ...]:
@@ -53,7 +55,6 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = working_copy.local_folder(path)
         self.checkpoints = Checkpoints(self.path / "checkpoints", self._fetch_once)
-        self._metrics = self.path / "metrics.jsonl"
         self._is_fetched = False
         self._settling: Future[None] | None = None
 
@@ -104,15 +105,20 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
+    def description(self) -> dict[str, Any] | None:
+        """None for a folder that is free for a new run."""
+        if (self.path / "run.json").exists():
+            return read_description(self.path)
+        if found := [name for name in working_copy.RUN_FILES if (self.path / name).exists()]:
+            raise InputError(
+                f"{self.path} has {found[0]} but no run.json, and training would overwrite it. "
+                "Use another folder."
+            )
+        return None
+
     def require_same(self, job: dict[str, Any]) -> None:
-        if not (self.path / "run.json").exists():
-            if found := [n for n in working_copy.RUN_FILES if (self.path / n).exists()]:
-                raise InputError(
-                    f"{self.path} has {found[0]} but no run.json, and training would overwrite "
-                    "it. Use another folder."
-                )
+        if (stored := self.description()) is None:
             return
-        stored = read_description(self.path)
         differing = identity.differences(stored["job"], job)
         if _keras_release(stored) != versions.release(versions.installed("Keras") or ""):
             differing = [found for found in differing if not _may_follow_keras(*found)]
@@ -144,28 +150,15 @@ class RunFolder:
                 stacklevel=2,
             )
 
-    def begin(self, description: dict[str, Any], step: int) -> None:
-        """Describe the run, and forget the figures of steps after the one it resumes from."""
-        text = json.dumps({"format": FORMAT, **description}, indent=2, ensure_ascii=False)
+    def describe(self, description: dict[str, Any]) -> None:
+        """Write `run.json`."""
+        text = json.dumps({"format": 1, **description}, indent=2, ensure_ascii=False)
         files.write_text(self.path / "run.json", text + "\n")
-        kept = 0
-        with files.writing(self._metrics), self._metrics.open("a+b") as lines:
-            lines.seek(0)
-            for line in lines:
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except (ValueError, KeyError, TypeError):
-                    break
-                kept += len(line)
-            lines.truncate(kept)
         working_copy.upload(self.path)
 
-    def log(self, records: Sequence[dict[str, Any]]) -> None:
-        with files.writing(self._metrics), self._metrics.open("a", encoding="utf-8") as lines:
-            lines.writelines(json.dumps(_strict(record)) + "\n" for record in records)
-
-    def save(self, checkpoints: Checkpoints, step: int, snapshot: Snapshot) -> None:
+    def save(
+        self, checkpoints: Checkpoints, step: int, snapshot: Snapshot, log: Log | None
+    ) -> None:
         """Another thread writes a checkpoint, waits for the disk, deletes old ones, and uploads.
 
         The first is written here, so that a run never goes on with nothing to resume from. So is
@@ -174,8 +167,8 @@ class RunFolder:
         self.wait()
 
         def write(values: Snapshot) -> None:
-            with files.writing(self._metrics), self._metrics.open("ab") as lines:
-                os.fsync(lines.fileno())  # No checkpoint may be ahead of the log.
+            if log is not None:
+                log.sync()
             checkpoints.write(step, values)
 
         held = None
@@ -206,12 +199,3 @@ def _bytes(snapshot: Snapshot) -> float:
         math.inf if one.shape is None else math.prod(one.shape) * tf.as_dtype(one.dtype).size
         for one in deferred.all_in(snapshot)
     )
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

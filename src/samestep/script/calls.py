@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from samestep.compat import scripts
 from samestep.script.functions import Function
+from samestep.script.resume.fits import Fits
+from samestep.script.resume.keeper import Call
 from samestep.script.session import Session
 
 _ATTRIBUTE = "samestep_function"
@@ -25,8 +27,9 @@ class Calls:
 
 
 class Functions:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, fits: Fits | None) -> None:
+        """`fits` is None for a script without a run folder."""
+        self._session, self._fits = session, fits
         self._local = threading.local()
         self._all: weakref.WeakSet[Function] = weakref.WeakSet()
 
@@ -38,17 +41,38 @@ class Functions:
         finally:
             self._local.calls = before
 
+    @contextlib.contextmanager
+    def untouched(self) -> Iterator[None]:
+        """TensorFlow runs this thread's calls as they are."""
+        before, self._local.is_untouched = getattr(self._local, "is_untouched", False), True
+        try:
+            yield
+        finally:
+            self._local.is_untouched = before
+
     def set_seed(self, stock: Any, *args: Any) -> None:
         """Setting the global seed makes every `tf.random` operation start its stream again."""
         stock(*args)
         for counter in (one for function in self._all for one in function.engine.counters):
             counter.assign(0)
+        if self._fits is not None:
+            self._fits.keeper.forget_counters()
+
+    def run(
+        self, function: Function, arguments: list[tf.Tensor], captured: list[tf.Tensor]
+    ) -> list[tf.Tensor] | None:
+        """The flat outputs, or None if TensorFlow is to run the function as it is."""
+        if self._fits is None:
+            return function(arguments, captured)
+        return self._fits.call(Call(function, arguments, captured))
 
     def call(
         self, stock: Any, concrete: Any, arguments: list[tf.Tensor], captured: list[tf.Tensor]
     ) -> Any:
         # Other threads are an input pipeline's, or run the py_function of a step that is under way.
         if not tf.executing_eagerly() or threading.current_thread() is not threading.main_thread():
+            return stock(concrete, arguments, captured)
+        if getattr(self._local, "is_untouched", False):
             return stock(concrete, arguments, captured)
         calls: Calls | None = getattr(self._local, "calls", None)
         if not hasattr(concrete, _ATTRIBUTE):
@@ -61,7 +85,7 @@ class Functions:
         if function is None or scripts.is_taped([*arguments, *captured], concrete.variables):
             return stock(concrete, arguments, captured)
         self._all.add(function)
-        outputs = function(arguments, captured)
+        outputs = self.run(function, arguments, captured)
         result = (
             stock(concrete, arguments, captured)
             if outputs is None
@@ -69,6 +93,4 @@ class Functions:
         )
         if calls is not None:
             calls.made.append((function, arguments, result))
-        elif function.trains and self._session.journal is not None:
-            self._session.journal.step(result)
         return result

@@ -1,9 +1,9 @@
 """`samestep.enable`."""
 
-import atexit
 import os
-import sys
+from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -11,18 +11,27 @@ import tensorflow as tf
 
 from samestep import callers
 from samestep.cluster import mesh, topology
+from samestep.cluster.gpus import choose as choose_gpus
 from samestep.compat import patching, scripts
-from samestep.errors import InputError
+from samestep.compat.pipelines import has_global_seed
+from samestep.errors import InputError, SamestepError
 from samestep.kernels import batch_norm, fused_optimizers
 from samestep.passes import recomputing
+from samestep.runs import seeds
 from samestep.runtime import copies
-from samestep.script import chief, fitting, one_device, seeds, strategies
+from samestep.script import chief, look_ahead, one_device, strategies
 from samestep.script.calls import Functions
+from samestep.script.fitting import Fitting
+from samestep.script.journal import Journal
+from samestep.script.pipelines import Pipelines
+from samestep.script.resume.fits import Fits
+from samestep.script.resume.keeper import Keeper
 from samestep.script.session import Session
-from samestep.storage.files import local_path
+from samestep.storage import working_copy
 from samestep.validation import whole
 
 _enabled_with: tuple[Any, ...] | None = None
+_session: Session | None = None
 
 
 def enable(
@@ -31,6 +40,9 @@ def enable(
     directory: str | os.PathLike[str] | None = None,
     virtual_devices: int | None = None,
     shard_optimizer: bool = False,
+    gpus: str | Iterable[int] | None = None,
+    seed: int | None = None,
+    fresh: bool = False,
 ) -> None:
     """Spread this process's Keras and `tf.function` steps over devices, keeping their meaning.
 
@@ -39,19 +51,25 @@ def enable(
     Args:
         devices: How many to use on this worker. By default every GPU, else one CPU. With no GPU,
             this many logical CPU devices.
-        directory: A run folder for `metrics.jsonl`, the report and checkpoints. When the program
-            runs again, its calls of `fit` resume from it.
+        directory: A run folder for `metrics.jsonl`, the report and checkpoints, which may be an
+            s3:// or gs:// URL. When the program runs again, its training resumes from it.
         virtual_devices: Define the job as this many slices of each batch. The weights then have
             the same bits on any number of devices up to that.
         shard_optimizer: Let each replica keep and update only its share of the optimizers' state
             (ZeRO stage 1), to save memory.
+        gpus: Which GPUs to use, by their numbers in `nvidia-smi`.
+        seed: Stands in for the seeds that the program leaves out. With a `directory` or several
+            workers, the default is the folder's, or else a new one.
+        fresh: Do not resume what the run folder holds. It is kept.
     """
-    global _enabled_with
+    global _enabled_with, _session
     devices = whole("devices", devices, least=1, optional=True)
     virtual_devices = whole("virtual_devices", virtual_devices, least=1, optional=True)
-    folder: Path | None = None if directory is None else local_path(directory).absolute()
+    seed = whole("seed", seed, least=0, optional=True)
+    folder = None if directory is None else working_copy.local_folder(directory).absolute()
+    settings = devices, folder, virtual_devices, shard_optimizer, seed, fresh
     if _enabled_with is not None:
-        if _enabled_with != (devices, folder, virtual_devices, shard_optimizer):
+        if _enabled_with != settings:
             callers.warn(
                 "samestep is already enabled, and keeps its first settings. To change them, "
                 "restart Python."
@@ -69,24 +87,32 @@ def enable(
             f"out. Use at most {virtual_devices} devices."
         )
 
+    choose_gpus(gpus)
+    if own_seeds := seeds.choose(folder, seed, fresh):
+        own_seeds.install(is_seeded=has_global_seed())
+        if own_seeds.is_global:
+            tf.random.set_seed(own_seeds.seed)
     mesh.prepare(devices, repeatable=bool(virtual_devices))
-    seed = seeds.choose(folder)
-    session = Session(devices, virtual_devices, folder, seed)
-    if seed is not None:
-        tf.random.set_seed(seed)
-    _enabled_with = devices, folder, virtual_devices, shard_optimizer
+    session = Session(devices, virtual_devices, own_seeds)
+    fits = _keep_a_run(session, folder, fresh) if folder else None
+    _enabled_with, _session = settings, session
+    if own_seeds:
+        session.say(f"the seed is {own_seeds.seed}, wherever the script sets none.")
 
     copies.watch_for_changes()
-    functions = Functions(session)
+    functions = Functions(session, fits)
+    fitting = Fitting(session, functions, fits)
+    is_repeatable = not own_seeds.is_global if own_seeds else bool(virtual_devices)
     strategies.stand_in()
     scripts.iterate_over_datasets()
     patching.install(
         [
             scripts.function_calls(functions.call),
             scripts.setting_the_seed(functions.set_seed),
-            *strategies.configuration_patches(devices or 1),
-            *fitting.patches(session, functions),
-            *one_device.patches(session),
+            *fitting.keras_3_patches(),
+            *look_ahead.patches(),
+            *(Pipelines(own_seeds).patches() if is_repeatable else []),
+            *one_device.patches(session, lambda: fits is not None and not fits.is_under_way),
             *batch_norm.patches(apart=(virtual_devices or 1) > 1, tapes=1),
             *fused_optimizers.patches(),
             *recomputing.patches(only_where_keras_fails=True),
@@ -94,10 +120,30 @@ def enable(
             *([] if topology.is_chief() else chief.patches()),
         ]
     )
-    atexit.register(_finish, session)
+    patching.after_import("tf_keras", lambda own: patching.install(fitting.keras_2_patches(own)))
 
 
-def _finish(session: Session) -> None:
-    session.close()
-    if topology.is_chief():
-        print(f"samestep: {session.summary()}", file=sys.stderr)
+def close() -> None:
+    """End the run before Python exits, so that a failure can decide the exit code."""
+    if _session is not None:
+        _session.close()
+
+
+def _keep_a_run(session: Session, folder: Path, fresh: bool) -> Fits:
+    try:
+        journal = Journal(folder, session.settings, fresh, lambda: session.placement)
+    except SamestepError:
+        session.is_closing = True  # There is nothing to sum up.
+        raise
+    fits = Fits(Keeper(session, journal))
+    session.on_close, norms = fits.close, fits.keeper.norms
+
+    def of_keras_2(tf_keras: ModuleType) -> None:
+        optimizers = tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer
+        patching.install((one, "apply_gradients", norms.apply_gradients) for one in optimizers)
+
+    patching.install(
+        [(tf.data.Dataset, "__iter__", fits.iterate), (keras.Optimizer, "apply", norms.apply)]
+    )
+    patching.after_import("tf_keras", of_keras_2)
+    return fits

@@ -1,36 +1,82 @@
 """Keras's `fit`, `evaluate` and `predict` keep their own loops. Only each batch's call changes."""
 
 import contextlib
+import functools
+import random
+import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
 
-from samestep.compat import scripts
+from samestep.cluster import progress
+from samestep.compat import fit_loops, scripts
 from samestep.compat.patching import Patch
-from samestep.script import look_ahead, resuming
+from samestep.script import look_ahead
 from samestep.script.calls import Functions
 from samestep.script.functions import Function
+from samestep.script.resume.fits import Fits
 from samestep.script.session import Session
 
+ForSpec = Callable[
+    [Any], Callable[[Any], Any]
+]  # From the spec of a batch to the step that takes it.
 
-def patches(session: Session, functions: Functions) -> list[Patch]:
-    fits = resuming.Fits(session)
 
-    def make_function(stock: Any, model: Any, step: Any) -> Callable[[Any], Any]:
-        kind = "train" if step == model.train_step else "test"
-        return _Steps(model, stock(model, step), kind, functions, fits)
+class Fitting:
+    def __init__(self, session: Session, functions: Functions, fits: Fits | None) -> None:
+        """`fits` is None for a script without a run folder."""
+        self.session, self.functions, self.fits = session, functions, fits
+        self._seeds: weakref.WeakKeyDictionary[Any, tuple[dict[str, int], int]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def predict(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        with functions.of_keras("predict"):
-            return stock(*args, **kwargs)
+    def keras_3_patches(self) -> list[Patch]:
+        def make_function(stock: Any, model: Any, step: Any) -> _Steps:
+            kind, on_iterator = "train" if step == model.train_step else "test", stock(model, step)
+            return _Steps(
+                self, model, kind, on_iterator, lambda _: lambda x: on_iterator(iter([x]))
+            )
 
-    return [
-        scripts.step_functions(make_function),
-        *look_ahead.patches(),
-        *((scripts.KerasTrainer, name, predict) for name in ("predict", "predict_on_batch")),
-        *(fits.patches() if session.journal is not None else []),
-    ]
+        patches = [
+            scripts.step_functions(make_function),
+            *self._common(keras, scripts.KerasTrainer),
+        ]
+        return patches + ([fit_loops.keras_3_epochs(self.fits.steer)] if self.fits else [])
+
+    def keras_2_patches(self, tf_keras: ModuleType) -> list[Patch]:
+        patches = fit_loops.keras_2_step_functions(tf_keras, functools.partial(_Steps, self))
+        patches += self._common(tf_keras, tf_keras.Model)
+        return patches + ([fit_loops.keras_2_epochs(self.fits.steer)] if self.fits else [])
+
+    def seeds_for(
+        self, model: Any, kind: str
+    ) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """A model's `tf.random` operations get the same seeds whenever its steps are traced."""
+        if (seeds := self.session.seeds) is None:
+            return contextlib.nullcontext
+        if model not in self._seeds:
+            self._seeds[model] = {}, seeds.draw()
+        counts, own = self._seeds[model]
+        return functools.partial(seeds.apart, counts, f"{kind} {own}")
+
+    def _common(self, library: ModuleType, trainer: type) -> list[Patch]:
+        def predict(stock: Any, *args: Any, **kwargs: Any) -> Any:
+            with self.functions.of_keras("predict"):
+                return stock(*args, **kwargs)
+
+        def fit(stock: Any, *args: Any, **kwargs: Any) -> Any:
+            with progress.training():
+                return stock(*args, **kwargs)
+
+        return [
+            *(self.fits.patches(library, trainer) if self.fits else []),
+            (trainer, "fit", fit),
+            *((trainer, name, predict) for name in ("predict", "predict_on_batch")),
+        ]
 
 
 class _Steps:
@@ -38,53 +84,78 @@ class _Steps:
 
     def __init__(
         self,
+        fitting: Fitting,
         model: Any,
-        stock: Callable[[Any], Any],
         kind: str,
-        functions: Functions,
-        fits: resuming.Fits,
+        stock: Callable[[Any], Any],
+        for_spec: ForSpec,
     ) -> None:
-        self._model, self._stock, self._kind = model, stock, kind
-        self._functions, self._fits = functions, fits
+        self._fitting, self._model, self._kind = fitting, model, kind
+        self._stock, self._for_spec, self._seeds = stock, for_spec, fitting.seeds_for(model, kind)
         # For batches of a shape that has been seen, the function that Keras chose. Choosing it
         # again takes as long as a small model's step.
         self._known: dict[Any, Function] = {}
+        self.is_traced = False
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         if not tf.executing_eagerly():
             return self._stock(iterator)
-        logs = self._step(look_ahead.next_batch(iterator))
+        fits = self._fitting.fits
+        if fits and self._kind == "train" and (fit := fits.of(self._model)):
+            return fit.execute(self)
+        spec = getattr(iterator, "element_spec", None)
+        try:
+            batch = look_ahead.next_batch(iterator)
+        except StopIteration:
+            self.meet_the_end(spec)
+            raise
+        logs = self.step(batch, spec)
         with contextlib.suppress(StopIteration):
-            for _ in range(self._model.steps_per_execution - 1):
-                logs = self._step(look_ahead.next_batch(iterator))
+            for _ in range(fit_loops.steps_per_execution(self._model) - 1):
+                logs = self.step(look_ahead.next_batch(iterator), spec)
         return logs
 
-    def _step(self, batch: Any) -> Any:
-        flat = tf.nest.flatten(batch)
+    def meet_the_end(self, spec: Any) -> None:
+        """In tf_keras, the call that finds no batch still does all that needs none.
+
+        It advances the optimizer's `iterations`, for one, and so changes Adam's later steps.
+        """
+        if self._kind == "train" and not isinstance(self._model, keras.Model):
+            nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
+            states = random.getstate(), np.random.get_state()  # Tracing may draw seeds.
+            with (
+                self._fitting.functions.untouched(),
+                self._fitting.seeds_for(self._model, "end")(),
+                contextlib.suppress(StopIteration, tf.errors.OutOfRangeError),
+            ):
+                self._stock(iter(nothing))
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+    def step(self, batch: Any, spec: Any) -> Any:
+        progress.step()
+        functions, flat = self._fitting.functions, tf.nest.flatten(batch)
         plain = (
             all(isinstance(x, tf.Tensor) for x in flat) and not tf.config.functions_run_eagerly()
         )
         key = (_structure(batch), *map(scripts.shape_and_type, flat)) if plain else None
-        fit = self._fits.of(self._model)
-        if fit is not None and fit.skips(self._kind, batch, key):
-            return {}
         known = self._known.get(key)
-        if known is not None and (outputs := known(flat, known.captured)) is not None:
-            logs, used = scripts.pack_outputs(known.concrete, outputs), [known]
-        else:
-            with self._functions.of_keras(self._kind) as calls:
-                logs = self._stock(iter([batch]))
-            used = [function for function, _, _ in calls.made]
-            if plain and len(used) == 1:
-                ((function, arguments, result),) = calls.made
-                if (
-                    result is logs
-                    and list(map(id, arguments)) == list(map(id, flat))
-                    and function.is_rewritten
-                ):
-                    self._known[key] = function
-        if fit is not None:
-            fit.stepped(self._kind, batch, logs, used)
+        if (
+            known is not None
+            and (outputs := functions.run(known, flat, known.captured)) is not None
+        ):
+            return scripts.pack_outputs(known.concrete, outputs)
+        self.is_traced = True
+        with functions.of_keras(self._kind) as calls, self._seeds():
+            logs = self._for_spec(spec)(batch)
+        if plain and len(calls.made) == 1:
+            ((function, arguments, result),) = calls.made
+            if (
+                result is logs
+                and list(map(id, arguments)) == list(map(id, flat))
+                and function.is_rewritten
+            ):
+                self._known[key] = function
         return logs
 
 

@@ -1,16 +1,17 @@
 """Noticing the training that the engine never sees, which runs on one device as it was written."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from samestep.compat import tracing
 from samestep.compat.patching import Patch
 from samestep.script.session import Session
 
 
-def patches(session: Session) -> list[Patch]:
+def patches(session: Session, is_unsaved: Callable[[], bool]) -> list[Patch]:
+    """`is_unsaved` says that there is a run folder, and no `fit` that would write to it."""
     differentiated: set[int] = set()  # The first weight of each gradient in the present step.
     updates: dict[Any, bool] = {}  # Whether a session's fetch changes weights.
 
@@ -30,6 +31,10 @@ def patches(session: Session) -> list[Patch]:
                     "To spread it, put the whole step, with its GradientTape, in a function with "
                     "@tf.function, and do not ask for `run_eagerly`.",
                 )
+                if is_unsaved():
+                    session.warn_once(
+                        "An eager loop gets no checkpoints, so a rerun trains it again."
+                    )
             differentiated.add(id(weights[0]))
         return stock(tape, target, sources, *args, **kwargs)
 
@@ -47,25 +52,7 @@ def patches(session: Session) -> list[Patch]:
                 break
         return stock(self, fetches, *args, **kwargs)
 
-    def in_a_pipeline(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        graph = tf.compat.v1.get_default_graph()
-        ours = tf.compat.v1.get_seed(0)[0] == (session.seed or 0) % (2**31 - 1)
-        if "Dataset_" in getattr(graph, "name", "") and ours:
-            session.warn_once(
-                "samestep has set TensorFlow's global seed, so that workers and resumed runs draw "
-                "alike. Under a global seed, `tf.random` in `Dataset.map` draws the same numbers "
-                "in every epoch. Use Keras's random layers in the model instead."
-            )
-        return stock(*args, **kwargs)
-
-    samplers = "random_uniform", "random_standard_normal", "random_uniform_int"
-    return [
-        (tf.GradientTape, "gradient", gradient),
-        (tf.compat.v1.Session, "run", session_run),
-        *tracing.stateful_samplers(
-            dict.fromkeys(() if session.seed is None else samplers, in_a_pipeline)
-        ),
-    ]
+    return [(tf.GradientTape, "gradient", gradient), (tf.compat.v1.Session, "run", session_run)]
 
 
 def _needs_gradients(operation: tf.Operation) -> bool:

@@ -1,42 +1,51 @@
 """What samestep keeps while a script runs: the devices, the run folder, and the count of steps."""
 
+import atexit
 import functools
+import multiprocessing.util
+import os
 import sys
 import weakref
 from collections import Counter
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from samestep import callers
 from samestep.cluster import topology
+from samestep.errors import SamestepError
 from samestep.partition import placement
 from samestep.partition.placement import Placement
-from samestep.script.journal import Journal
+from samestep.runs import signals
+from samestep.runs.seeds import Seeds
 
 
 class Session:
     def __init__(
-        self,
-        devices: int | None,
-        virtual_devices: int | None,
-        directory: Path | None,
-        seed: int | None,
+        self, devices: int | None, virtual_devices: int | None, seeds: Seeds | None
     ) -> None:
-        self._devices, self._virtual_devices = devices, virtual_devices
-        self.seed = seed  # If samestep has seeded the script.
+        self._devices, self._virtual_devices, self.seeds = devices, virtual_devices, seeds
         self._counts: Counter[tuple[bool, bool]] = Counter()  # By (trains, was spread).
         self._warned: set[str] = set()
         self.sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        command = [] if "ipykernel" in sys.modules else sys.argv  # A kernel's changes each time.
-        job = {"command": command, "seed": seed, "virtual_devices": virtual_devices}
-        self.journal = (
-            None if directory is None else Journal(directory, job, lambda: self.placement)
-        )
+        self.is_chief, self.is_closing = topology.is_chief(), False
+        self.on_close: Callable[[], None] = lambda: None
+        self._process = os.getpid()
+        self.settings = {
+            "command": [] if "ipykernel" in sys.modules else list(sys.argv),  # A kernel's changes.
+            "seed": seeds and seeds.seed,
+            "global_seed": seeds and seeds.is_global,
+            "virtual_devices": virtual_devices,
+        }
+        atexit.register(self._close_or_fail)
 
     @functools.cached_property
     def placement(self) -> Placement:
         """It starts TensorFlow's runtime, so the script may configure that until its first step."""
-        return placement.connect(self._devices, virtual_devices=self._virtual_devices)
+        self.close_at_exit()
+        placed = placement.connect(self._devices, virtual_devices=self._virtual_devices)
+        if placed.mesh.workers.count > 1:
+            signals.take_back()
+        return placed
 
     def note_optimizer(self, stock_init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(optimizer, *args, **kwargs)
@@ -45,9 +54,13 @@ class Session:
     def count(self, *, trains: bool, spread: bool, steps: int = 1) -> None:
         self._counts[trains, spread] += steps
 
-    def say_once(self, kind: str, text: str) -> None:
-        if kind not in self._warned and topology.is_chief():
+    def say(self, text: str) -> None:
+        if self.is_chief:
             print(f"samestep: {text}", file=sys.stderr)
+
+    def say_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self.say(text)
         self._warned.add(kind)
 
     def warn_once(self, message: str, operation: Any = None) -> None:
@@ -76,5 +89,25 @@ class Session:
         return text
 
     def close(self) -> None:
-        if self.journal is not None:
-            self.journal.close()
+        """Raises SamestepError if the last write to the run folder fails."""
+        if not self.is_closing:
+            self.is_closing = True
+            try:
+                self.on_close()
+            finally:
+                self.say(self.summary())
+
+    def close_at_exit(self) -> None:
+        """A child of `multiprocessing` ends without calling what `atexit` has."""
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            multiprocessing.util.Finalize(None, self._close_or_fail, exitpriority=0)
+
+    def _close_or_fail(self) -> None:
+        """An error in an exit handler would leave the exit code at 0."""
+        try:
+            self.close()
+        except SamestepError as error:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)

@@ -14,7 +14,7 @@ from samestep.data.sources import is_array
 from samestep.errors import InputError, SamestepWarning
 from samestep.partition import placement
 from samestep.passes import recomputing
-from samestep.runs import identity
+from samestep.runs import identity, saving
 from samestep.runs.run_folder import RunFolder
 from samestep.storage.files import local_path
 from samestep.trainer.job import building
@@ -23,7 +23,7 @@ from samestep.trainer.job.job import Job
 from samestep.trainer.job.options import Options
 from samestep.trainer.job.state import State
 from samestep.trainer.job.steps import Steps
-from samestep.trainer.loop import preprocessing, saving
+from samestep.trainer.loop import preprocessing
 from samestep.trainer.loop.callbacks import Callbacks
 from samestep.trainer.loop.chunks import Chunks
 from samestep.trainer.loop.inference import Inference

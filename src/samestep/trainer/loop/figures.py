@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.runs.names import unused_name
+from samestep.runs.log import unused_name
 from samestep.trainer.job.job import Job
 
 

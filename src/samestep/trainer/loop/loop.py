@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from samestep.cluster.progress import training
 from samestep.data.feeds import Batch
 from samestep.data.shards import Chunk
 from samestep.data.sources import Rows
 from samestep.errors import SamestepError, SamestepWarning
-from samestep.runs.names import unused_name
+from samestep.runs.log import unused_name
 from samestep.runs.signals import Interruption
 from samestep.trainer.job.batches import cast_floats, weigh_classes
 from samestep.trainer.job.building import LOSS
@@ -72,6 +73,7 @@ class Loop:
         params = {"epochs": plan.epochs, "steps": plan.feed.batches_per_epoch, "verbose": 0}
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._display)
+            stack.enter_context(training())
             stack.enter_context(self.recorder.opened())
             if self.profile:
                 stack.callback(self.profile.close)

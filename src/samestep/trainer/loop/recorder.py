@@ -5,17 +5,18 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from samestep.data.shards import Chunk
 from samestep.runs import environment, sharing
 from samestep.runs.checkpoints import Snapshot
-from samestep.runs.names import unused_name
-from samestep.runs.run_folder import RunFolder
+from samestep.runs.events import Events
+from samestep.runs.log import Log
+from samestep.runs.run_folder import SECONDS_BETWEEN_CHECKPOINTS, RunFolder
 from samestep.trainer.job.job import Job
-from samestep.trainer.loop.events import Events
 
-# A loss of the user's with one of these names is logged under another.
-_OUR_NAMES = {"skipped", "loss_scale", "examples_per_second", "weights_sha256"}
-_SECONDS_BETWEEN_CHECKPOINTS = 600  # When no `checkpoint_every` is given; also at each epoch's end.
+_IMAGES = 4
 
 
 class Recorder:
@@ -25,7 +26,7 @@ class Recorder:
         self._saved_at = time.monotonic()
         self._saved_place: tuple[int, int, int] | None = None
         self._logged_at: float | None = None
-        self._pending: list[dict[str, Any]] = []  # The last may still gain its epoch's figures.
+        self._log: Log | None = None
         self.keeps_checkpoints = folder is not None
 
     @contextlib.contextmanager
@@ -45,46 +46,42 @@ class Recorder:
         job, folder = self._job, self._folder
         if folder is None or not job.workers.is_chief:
             return
-        now, records = time.monotonic(), []
-        pace = {
-            "examples_per_second": chunk.rows
-            * len(lines)
-            / (now - (self._logged_at or now - seconds))
-        }
+        now, first = time.monotonic(), lines[0][0]["step"]
+        pace = chunk.rows * len(lines) / (now - (self._logged_at or now - seconds))
         self._logged_at = now
-        for facts, losses in lines:
-            taken = {*facts, *_OUR_NAMES}
-            own = {
-                unused_name(k, {*taken, *losses}) if k in taken else k: v for k, v in losses.items()
-            }
-            records.append({"step": facts["step"], "epoch": facts["epoch"], **own, **facts, **pace})
-        if self._events is None:
+        if self._log is None:
             engine = environment.describe(job.placement) | {
                 "micro_batches": job.options.micro_batches,
                 "shard_optimizer": job.options.shard_optimizer,
             }
-            folder.begin({"job": self._description, "engine": engine}, records[0]["step"] - 1)
+            folder.describe({"job": self._description, "engine": engine})
             self._events = Events(folder.path / "tensorboard")
-            self._events.first_images(records[0]["step"], chunk, job.placement.for_rows(chunk.rows))
-        *complete, last = self._pending + records
-        folder.log(complete)
-        self._pending = [last]
-        figures = {name: value for name, value in last.items() if name not in ("step", "epoch")}
-        self._events.scalars(last["step"], figures, "step")
+            self._log = Log(folder.path / "metrics.jsonl", first - 1, self._events)
+            self._first_images(self._events, first, chunk)
+        for facts, losses in lines:
+            self._log.step(facts, losses, pace)
+        self._log.write()
 
     def epoch(self, figures: dict[str, Any]) -> None:
-        """Add an epoch's figures to the line of its last step, so that no step has two lines."""
-        if self._events is not None and self._pending:
-            record = self._pending[-1]
-            record |= {
-                f"epoch_{name}" if name in record or name in _OUR_NAMES else name: value
-                for name, value in figures.items()
-            }
-            self._events.scalars(record["step"], figures, "epoch")
+        if self._log is not None:
+            self._log.epoch(figures)
+
+    def _first_images(self, events: Events, step: int, chunk: Chunk) -> None:
+        """Seeing that they differ is the quickest proof that replicas do not share a batch."""
+        placement = self._job.placement.for_rows(chunk.rows)
+        for own, rows in zip(placement.slices, chunk.parts, strict=False):
+            first, replica = tf.nest.flatten(rows)[0][0], placement.replica_of(own.number)
+            is_image = first.shape.rank == 4 and first.shape[-1] in (1, 3)
+            if is_image and first.dtype != tf.string and not own.turn:
+                images = np.asarray(first[:_IMAGES])
+                if images.dtype != np.uint8:
+                    images = images.astype(np.float32) - images.min()
+                    images /= images.max() or 1
+                events.images(step, f"input/replica_{replica}", images)
 
     def overdue(self) -> bool:
         timed = self.keeps_checkpoints and self._job.options.checkpoint_every is None
-        return timed and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+        return timed and time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
     def checkpoint(self, *, last: bool = False) -> None:
         """Replicas compare their weights first, also in a run without a folder."""
@@ -96,12 +93,13 @@ class Recorder:
 
             def save(snapshot: Snapshot) -> None:
                 assert folder is not None
-                folder.log([record | {"weights_sha256": digest} for record in self._pending])
-                folder.save(folder.checkpoints, progress.step, snapshot)
+                if self._log is not None:
+                    self._log.flush(weights_sha256=digest)
+                folder.save(folder.checkpoints, progress.step, snapshot, self._log)
 
             if folder is not None:
                 sharing.to_chief(workers, state.snapshot(), save)
-            self._pending, self._saved_at, self._saved_place = [], time.monotonic(), place
+            self._saved_at, self._saved_place = time.monotonic(), place
         if last and folder is not None:
             workers.on_chief(folder.wait)
 
@@ -113,7 +111,7 @@ class Recorder:
 
         def save() -> None:
             stored = folder.checkpoints.open(step)
-            folder.save(folder.checkpoints, step, stored | {"final": final})
+            folder.save(folder.checkpoints, step, stored | {"final": final}, self._log)
             folder.wait()
 
         self._job.workers.on_chief(save)

@@ -1,4 +1,4 @@
-"""TensorBoard events: scalars, and the first images that each replica was given."""
+"""TensorBoard events: scalars and images."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 
-from samestep.data.shards import Chunk
 from samestep.errors import SamestepError
-from samestep.partition.placement import Placement
-
-_IMAGES = 4
 
 
 class Events:
@@ -32,18 +28,9 @@ class Events:
         with self._writing(), self._writer.as_default(step):
             tf.summary.experimental.write_raw_pb(summaries)
 
-    def first_images(self, step: int, chunk: Chunk, placement: Placement) -> None:
-        """Seeing that they differ is the quickest proof that replicas do not share a batch."""
-        for own, rows in zip(placement.slices, chunk.parts, strict=False):
-            first, replica = tf.nest.flatten(rows)[0][0], placement.replica_of(own.number)
-            is_image = first.shape.rank == 4 and first.shape[-1] in (1, 3)
-            if is_image and first.dtype != tf.string and not own.turn:
-                images = np.asarray(first[:_IMAGES])
-                if images.dtype != np.uint8:
-                    images = images.astype(np.float32) - images.min()
-                    images /= images.max() or 1
-                with self._writing(), self._writer.as_default(step):
-                    tf.summary.image(f"input/replica_{replica}", images, max_outputs=_IMAGES)
+    def images(self, step: int, name: str, images: np.ndarray) -> None:
+        with self._writing(), self._writer.as_default(step):
+            tf.summary.image(name, images, max_outputs=len(images))
 
     def close(self) -> None:
         with contextlib.suppress(tf.errors.OpError):  # Do not hide the error that ends the run.
