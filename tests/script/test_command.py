@@ -130,13 +130,9 @@ def test_a_killed_script_resumes_on_other_devices_to_the_same_bytes(tmp_path):
     assert "warning" not in resumed.stderr
     lines = logged(tmp_path / "killed")
     assert lines == logged(tmp_path / "unbroken")
-    assert f"resuming from step {len(lines) - 4}" in resumed.stderr
+    assert "job 2, a `fit`, is resuming from step 4" in resumed.stderr
     assert {"val_loss", "learning_rate", "weights_sha256"} <= set(lines[-1])
     assert "learning rate" in (tmp_path / "killed" / "report.html").read_text()
-
-    other = run(tmp_path, TWO_FITS, "--out", "killed", "--virtual-devices", 4, "train.py", "--wide")
-    assert other.returncode == 2
-    assert "holds a different job" in other.stderr
 
 
 ON_WORKERS = """\

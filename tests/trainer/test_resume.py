@@ -314,8 +314,9 @@ def test_replicas_that_have_parted_stop_the_run(tmp_path, monkeypatch):
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_a_run_folder_of_format_1_still_opens(tmp_path):
-    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "run")
+@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+def test_a_run_folder_of_an_earlier_release_still_opens(tmp_path, stored):
+    shutil.copytree(Path(__file__).with_name(stored), tmp_path / "run")
     start, expected, _ = jobs.trained(DATA, {"steps": 9}, **JOB)
     resumed = jobs.trainer(directory=tmp_path / "run", **JOB)
     resumed.fit(DATA, steps=9, **QUIET)

@@ -9,7 +9,7 @@ from typing import Any
 
 from samestep.cluster import handshake, topology
 from samestep.compat import patching, probe_names, versions
-from samestep.compat.patching import Override, Patch
+from samestep.compat.patching import Override
 from samestep.overlay import isolation, view
 from samestep.script import file_roles
 
@@ -59,7 +59,3 @@ def _without_progress_bar(
 ) -> None:
     stock(self, callbacks, *args, **kwargs)
     self.callbacks = [one for one in self.callbacks if type(one).__name__ != "ProgbarLogger"]
-
-
-def patches() -> list[Patch]:
-    return []

@@ -10,12 +10,12 @@ import keras
 import tensorflow as tf
 
 from samestep import callers
-from samestep.cluster import mesh, topology
+from samestep.cluster import mesh
 from samestep.cluster.gpus import choose as choose_gpus
 from samestep.compat import patching, scripts
 from samestep.compat.pipelines import has_global_seed
 from samestep.errors import InputError, SamestepError
-from samestep.kernels import batch_norm, fused_optimizers
+from samestep.kernels import batch_norm, batched_gathers, convolutions, fused_optimizers
 from samestep.passes import recomputing
 from samestep.runs import seeds
 from samestep.runtime import copies
@@ -92,6 +92,7 @@ def enable(
         own_seeds.install(is_seeded=has_global_seed())
         if own_seeds.is_global:
             tf.random.set_seed(own_seeds.seed)
+    chief.write_files_once(folder)
     mesh.prepare(devices, repeatable=bool(virtual_devices))
     session = Session(devices, virtual_devices, own_seeds)
     fits = _keep_a_run(session, folder, fresh) if folder else None
@@ -115,9 +116,10 @@ def enable(
             *one_device.patches(session, lambda: fits is not None and not fits.is_under_way),
             *batch_norm.patches(apart=(virtual_devices or 1) > 1, tapes=1),
             *fused_optimizers.patches(),
+            *batched_gathers.patches(),
+            *convolutions.patches(),
             *recomputing.patches(only_where_keras_fails=True),
             *([(keras.Optimizer, "__init__", session.note_optimizer)] if shard_optimizer else []),
-            *([] if topology.is_chief() else chief.patches()),
         ]
     )
     patching.after_import("tf_keras", lambda own: patching.install(fitting.keras_2_patches(own)))

@@ -26,9 +26,9 @@ from samestep.trainer.job.steps import Steps
 from samestep.trainer.loop import preprocessing
 from samestep.trainer.loop.callbacks import Callbacks
 from samestep.trainer.loop.chunks import Chunks
+from samestep.trainer.loop.goal import Goal
 from samestep.trainer.loop.inference import Inference
 from samestep.trainer.loop.loop import Loop
-from samestep.trainer.loop.plan import Plan
 from samestep.trainer.loop.profile import Profile
 from samestep.trainer.loop.recorder import Recorder
 from samestep.trainer.loop.resuming import Resuming
@@ -220,7 +220,7 @@ class Trainer:
             raise InputError("To profile, the Trainer needs a `directory` for the trace.")
         hooks = Callbacks(callbacks or [], state, is_chief=self.is_chief)
         steps_per_epoch = whole("steps_per_epoch", steps_per_epoch, least=1, optional=True)
-        plan = Plan(
+        goal = Goal(
             feed=self._for_steps(self._training_feed(data, shuffle, steps_per_epoch)),
             validation=None if validation is None else self._for_steps(self._open(validation)),
             validation_steps=whole("validation_steps", validation_steps, least=1, optional=True),
@@ -231,8 +231,8 @@ class Trainer:
             stop_after=whole("stop_after", stop_after, least=0, optional=True),
             class_weight=class_weight,
         )
-        plan.require_an_end()
-        for feed in filter(None, (plan.feed, plan.validation)):
+        goal.require_an_end()
+        for feed in filter(None, (goal.feed, goal.validation)):
             job.build(feed)
         if not all(
             part.trainable_variables
@@ -242,12 +242,12 @@ class Trainer:
             raise InputError("The model has no trainable weights. Unfreeze a layer.")
 
         with contextlib.ExitStack() as lock:
-            description = self._resuming.resume(plan, lock)
-            if state.progress.position >= (plan.feed.batches_per_epoch or float("inf")):
+            description = self._resuming.resume(goal, lock)
+            if state.progress.position >= (goal.feed.batches_per_epoch or float("inf")):
                 state.progress.position = 0  # Other, shorter data than in the last `fit`.
             loop = Loop(
                 job=job,
-                plan=plan,
+                goal=goal,
                 steps=self._steps,
                 chunks=self._chunks,
                 inference=self._inference,

@@ -24,13 +24,16 @@ _ROUNDING = 1e-4  # The first step may have run on other devices.
 
 
 def try_stored_fits(fit: Fit, catching_up: CatchingUp) -> bool:
-    keeper, journal = fit.keeper, fit.journal
+    keeper, journal, has_said = fit.keeper, fit.journal, False
     for part in journal.from_chief(functools.partial(_parts, fit))["parts"]:
         stored = journal.from_chief(functools.partial(_open, fit, part))
         try:
             with catching_up.undone_if_it_differs():
                 epochs = _require_same(fit, catching_up, stored)
         except Differs as problem:
+            if has_said:  # The first that is left is the likeliest.
+                continue
+            has_said = True
             text = f"this `fit` trains anew. It is not checkpoints/{part}, since {problem}."
             fit.why_anew = functools.partial(keeper.session.say, text)
             continue

@@ -27,8 +27,8 @@ from samestep.trainer.loop.callbacks import Callbacks
 from samestep.trainer.loop.chunks import Chunks, has_strings
 from samestep.trainer.loop.display import Display, format_figures
 from samestep.trainer.loop.figures import with_metrics
+from samestep.trainer.loop.goal import Goal, has_reached
 from samestep.trainer.loop.inference import Inference
-from samestep.trainer.loop.plan import Plan, has_reached
 from samestep.trainer.loop.profile import Profile
 from samestep.trainer.loop.recorder import Recorder
 from samestep.trainer.loop.timing import Timing
@@ -39,7 +39,7 @@ _STUCK_STEPS = 10  # This many skipped in a row, with no smaller loss scale to t
 @dataclass(kw_only=True)
 class Loop:
     job: Job
-    plan: Plan
+    goal: Goal
     steps: Steps
     chunks: Chunks
     inference: Inference
@@ -50,27 +50,27 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._state, self._progress = self.job.state, self.job.state.progress
-        self._display = Display(self.plan.total_steps, enabled=self.verbose)
+        self._display = Display(self.goal.total_steps, enabled=self.verbose)
         self._timing, self._interruption = Timing(), Interruption()
         self._last_batch: Batch | None = None
         self.passed_over = False  # The run was already beyond this `fit`.
 
     def run(self) -> list[dict[str, Any]]:
         """Train up to the target, and return each epoch's figures since the run began."""
-        progress, plan = self._progress, self.plan
-        ended_at = next((at for *target, at in progress.finished if target == plan.target), None)
+        progress, goal = self._progress, self.goal
+        ended_at = next((at for *target, at in progress.finished if target == goal.target), None)
         to_do = (
             ended_at is None
-            and not has_reached(progress, plan.target)
-            and not plan.pauses_at(progress)
+            and not has_reached(progress, goal.target)
+            and not goal.pauses_at(progress)
         )
         if to_do:
             self._prepare()
         # A `fit` that an earlier process finished and went on from must not end a second time.
-        elif ended_at != progress.step and not has_reached(progress, plan.target, exactly=True):
+        elif ended_at != progress.step and not has_reached(progress, goal.target, exactly=True):
             self.passed_over = True
             return self._history()
-        params = {"epochs": plan.epochs, "steps": plan.feed.batches_per_epoch, "verbose": 0}
+        params = {"epochs": goal.epochs, "steps": goal.feed.batches_per_epoch, "verbose": 0}
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._display)
             stack.enter_context(training())
@@ -86,7 +86,7 @@ class Loop:
                 self._train()
             elif progress.step:
                 self._display.say(f"This run is already at step {progress.step}.")
-            if to_do and plan.pauses_at(progress) and not self._over():
+            if to_do and goal.pauses_at(progress) and not self._over():
                 self._display.say(f"Paused at step {progress.step}.")
                 return self._history()
             history = self._history(validate=True)
@@ -102,7 +102,7 @@ class Loop:
             progress.callbacks = {}  # A new phase: after unfreezing, or after an early stop.
         state.final = None
         # The whole length, and not what is left of it, so that a resumed run chooses alike.
-        self.steps.expect(self.plan.total_steps)
+        self.steps.expect(self.goal.total_steps)
         if progress.step:
             self._display.say(f"Resuming from step {progress.step}.")
 
@@ -130,7 +130,7 @@ class Loop:
 
         def prepare(rows: Rows) -> Rows:
             job.check(rows)
-            rows = weigh_classes(rows, self.plan.class_weight) if self.plan.class_weight else rows
+            rows = weigh_classes(rows, self.goal.class_weight) if self.goal.class_weight else rows
             return cast_floats(rows, job.options.dtype)
 
         chunks = self.chunks.of(
@@ -181,8 +181,8 @@ class Loop:
 
         def remaining() -> Iterator[Batch]:
             nonlocal start
-            for epoch in itertools.takewhile(lambda e: e != self.plan.epochs, epochs):
-                batches = self.plan.feed.batches(epoch, max(start - 1, 0))
+            for epoch in itertools.takewhile(lambda e: e != self.goal.epochs, epochs):
+                batches = self.goal.feed.batches(epoch, max(start - 1, 0))
                 if start and getattr(next(batches, None), "digest", "") != expected:
                     warnings.warn(
                         "The Dataset does not repeat the order that it had, so the rest of this "
@@ -195,7 +195,7 @@ class Loop:
 
         ends = [
             end - progress.step
-            for end in (self.plan.steps, self.plan.stop_after)
+            for end in (self.goal.steps, self.goal.stop_after)
             if end is not None
         ]
         return itertools.islice(remaining(), min(ends, default=None))
@@ -260,12 +260,12 @@ class Loop:
         return figures
 
     def _figures(self, *, validate: bool) -> dict[str, Any]:
-        figures, plan = with_metrics(self.job, self._running()), self.plan
-        if validate and plan.validation is not None:
+        figures, goal = with_metrics(self.job, self._running()), self.goal
+        if validate and goal.validation is not None:
             with self._timing.of("aside"):
                 self.callbacks.call("on_test_begin", {})
                 results = self.inference.evaluate(
-                    plan.validation, plan.validation_steps, self.callbacks
+                    goal.validation, goal.validation_steps, self.callbacks
                 )
                 self.callbacks.call("on_test_end", results)
             for name, value in results.items():
@@ -285,15 +285,15 @@ class Loop:
         progress.epoch += 1
         progress.position, progress.rows, progress.totals = 0, 0, {}
         self.recorder.epoch(figures)
-        of = f"/{self.plan.epochs}" if self.plan.epochs else ""
+        of = f"/{self.goal.epochs}" if self.goal.epochs else ""
         line = f"epoch {progress.epoch}{of}  {format_figures(figures)}  {self._display.pace()}"
         self._display.say(line.rstrip())
         self._checkpoint()
 
     def _checkpoint(self, *, last: bool = False) -> None:
         progress = self._progress
-        if self._over() and [*self.plan.target, progress.step] not in progress.finished:
-            progress.finished.append([*self.plan.target, progress.step])
+        if self._over() and [*self.goal.target, progress.step] not in progress.finished:
+            progress.finished.append([*self.goal.target, progress.step])
         self.callbacks.remember()
         if last or (self.recorder.keeps_checkpoints and not progress.stuck_steps):
             self.recorder.checkpoint(last=last)
@@ -304,7 +304,7 @@ class Loop:
         return [*self._progress.history, *partial]
 
     def _over(self) -> bool:
-        return has_reached(self._progress, self.plan.target) or bool(
+        return has_reached(self._progress, self.goal.target) or bool(
             self._state.model.stop_training
         )
 

@@ -12,7 +12,7 @@ from samestep.runs.checkpoints import Snapshot
 from samestep.runs.description import read_description
 from samestep.runs.run_folder import RunFolder
 from samestep.trainer.job.job import Job
-from samestep.trainer.loop.plan import Plan
+from samestep.trainer.loop.goal import Goal
 
 
 class Resuming:
@@ -21,14 +21,14 @@ class Resuming:
         self._job, self._folder, self._declared = job, folder, declared
         self._restored = False
 
-    def resume(self, plan: Plan, lock: contextlib.ExitStack) -> dict[str, Any]:
+    def resume(self, goal: Goal, lock: contextlib.ExitStack) -> dict[str, Any]:
         """Give every worker the chief's newest checkpoint, or else the chief's present state.
 
         Return the job's description for `run.json`. The folder stays locked until `lock` closes.
         """
         state, workers, folder = self._job.state, self._job.workers, self._folder
-        description = self._describe(plan)
-        self._require_agreement(description, plan)
+        description = self._describe(goal)
+        self._require_agreement(description, goal)
 
         def read() -> Snapshot | None:
             saved = None
@@ -68,7 +68,7 @@ class Resuming:
                 state.first_model.load_weights(saved)
         self._restored = True
 
-    def _describe(self, plan: Plan) -> dict[str, Any]:
+    def _describe(self, goal: Goal) -> dict[str, Any]:
         options, model = self._job.options, self._job.state.model
         if self._folder is None and self._job.workers.count == 1:
             return {}  # There is nobody to compare with, and a fingerprint reads data.
@@ -83,20 +83,20 @@ class Resuming:
             "batch_norm": options.batch_norm,
             "micro_batches": options.micro_batches if normalizes else None,
             "virtual_devices": options.virtual_devices,
-            "class_weight": identity.plain(plan.class_weight),
-            "data": plan.feed.describe(),
+            "class_weight": identity.plain(goal.class_weight),
+            "data": goal.feed.describe(),
             "model": identity.of_model(model),
             **self._declared,
         }
 
-    def _require_agreement(self, description: dict[str, Any], plan: Plan) -> None:
+    def _require_agreement(self, description: dict[str, Any], goal: Goal) -> None:
         workers, options = self._job.workers, self._job.options
         if workers.count == 1:
             return
         ours = description | {
-            "aim": [*plan.target, plan.stop_after],
-            "validation": plan.validation and plan.validation.describe(),
-            "validation_steps": plan.validation_steps,
+            "aim": [*goal.target, goal.stop_after],
+            "validation": goal.validation and goal.validation.describe(),
+            "validation_steps": goal.validation_steps,
             "micro_batches": options.micro_batches,
             "checkpoint_every": options.checkpoint_every,
             "jit_compile": options.jit_compile,

@@ -10,7 +10,7 @@ from samestep.trainer.job.state import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Goal:
     """`epochs` and `steps` count from the start of the run, not of this call."""
 
     feed: Feed
