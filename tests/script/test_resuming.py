@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -403,12 +405,20 @@ def test_a_run_on_an_object_store_resumes(run, remote_url):
 RELEASED = Path(__file__).parents[1] / "released" / "format_2"
 
 
-def test_a_killed_script_of_the_last_release_resumes(run, tmp_path):
-    shutil.copytree(RELEASED / "script", tmp_path / "run")
-    resumed = run((RELEASED / "train.py").read_text(), *OUT)
+def on_the_released_folder(folder, *edit):
+    """In a new interpreter: that release seeded Python before TensorFlow's import drew from it."""
+    shutil.copytree(RELEASED / "script", folder / "run")
+    (folder / "train.py").write_text((RELEASED / "train.py").read_text().replace(*edit or ("", "")))
+    command = [sys.executable, "-m", "samestep", *OUT]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return forked_scripts.Ended(done.returncode, done.stdout, done.stderr, 0)
+
+
+def test_a_killed_script_of_the_last_release_resumes(tmp_path):
+    resumed = on_the_released_folder(tmp_path)
     expected = json.loads((RELEASED / "answer.json").read_text())
     np.testing.assert_allclose(resumed.result, expected, rtol=1e-9)
-    assert resumed.steps == 6 + 2  # The first step of each `fit` is computed, to compare it.
+    assert "checkpoints/fit-2 is resuming from step 6" in resumed.said
     assert [line["step"] for line in logged(tmp_path / "run")] == list(range(1, 19))
 
 
@@ -421,9 +431,8 @@ def test_a_killed_script_of_the_last_release_resumes(run, tmp_path):
         (("Dropout(0.2)", "Dropout(0.6)"), "its first step had a loss of"),
     ],
 )
-def test_an_edited_script_does_not_get_the_last_releases_weights(run, tmp_path, edit, reason):
-    shutil.copytree(RELEASED / "script", tmp_path / "run")
-    edited = run((RELEASED / "train.py").read_text().replace(*edit), *OUT)
+def test_an_edited_script_does_not_get_the_last_releases_weights(tmp_path, edit, reason):
+    edited = on_the_released_folder(tmp_path, *edit)
     assert reason in edited.said
     assert edited.result != json.loads((RELEASED / "answer.json").read_text())
     assert len(logged(tmp_path / "run")) == 18

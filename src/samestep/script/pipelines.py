@@ -138,7 +138,7 @@ class Pipelines:
             )
             before, local.element = outer, _Element(seed, draw, is_parallel)
             try:
-                with patching.overriding(local.element.patches()):
+                with patching.overriding(self._own_patches(local.element)):
                     body = tracing.converted(function)
                     return body(*value) if type(dataset.element_spec) is tuple else body(value)
             finally:
@@ -148,6 +148,16 @@ class Pipelines:
         stream = tf.data.Dataset.random(start, rerandomize_each_iteration=True)
         seeded = tf.autograph.experimental.do_not_convert(seeded)
         return stock(tf.data.Dataset.zip((dataset, stream)), seeded, **options)
+
+    def _own_patches(self, element: _Element) -> list[Patch]:
+        """They leave alone the function of a dataset that is made inside this one."""
+
+        def only_here(override: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+            is_here = self._local.element is element
+            return override(stock, *args, **kwargs) if is_here else stock(*args, **kwargs)
+
+        own = element.patches()
+        return [(owner, name, functools.partial(only_here, one)) for owner, name, one in own]
 
     def _needs_seeds(self, stage: tf.data.Dataset, is_parallel: bool) -> bool:
         for function in pipelines.functions(stage):
