@@ -97,6 +97,8 @@ def _without_notes_on_training() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            # If such a layer really is not built, loading its weights fails.
+            warnings.filterwarnings("ignore", r"`build\(\)` was called on layer")
             yield
     finally:
         log.setLevel(level)
