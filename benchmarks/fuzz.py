@@ -4,6 +4,7 @@ Each step that is wrong or crashes is shrunk and printed. A step that TensorFlow
 is not counted.
 """
 
+import gc
 import itertools
 import sys
 from collections import Counter
@@ -17,6 +18,8 @@ def main(count=2000, first=0):
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import fuzzing
 
+    gc.freeze()  # Or else searching the traced graphs for cycles takes much of the time.
+    gc.set_threshold(100_000)
     tally = Counter()
     for seed in itertools.count(first):
         kind, detail = fuzzing.outcome(step := fuzzing.generate(seed))

@@ -220,7 +220,8 @@ within(
     real(10, 1, 7),
 )
 _CHANNELS = [single(4) for _ in range(4)]
-example("FusedBatchNormV3", IMAGES, *_CHANNELS, keep=slice(3), exponential_avg_factor=0.5)
+_AS_LAYER_NORM = {"data_format": "NCHW", "exponential_avg_factor": 0.5}
+example("FusedBatchNormV3", single(1, 4, 7, 1), *_CHANNELS, keep=slice(3), **_AS_LAYER_NORM)
 within(
     "FusedBatchNormGradV3",
     lambda dy, x, *own: raw.FusedBatchNormGradV3(

@@ -77,6 +77,7 @@ SPECIAL = {
     "STFTSpectrogram": lambda kind: kind("log", 8, 4, 8),
     "Cropping3D": lambda kind: kind(1),
     "Cropping2D": lambda kind: kind(1),
+    "MaxNumBoundingBoxes": lambda kind: kind(3, bounding_box_format="xyxy"),
     "RandomShear": lambda kind: kind(0.2, 0.2),
     "Solarization": lambda kind: kind(0.2, 0.2, (0, 1)),
     "RandomPosterization": lambda kind: kind(4, (0, 1)),
@@ -181,16 +182,19 @@ def test_a_loss_and_its_gradient(kind):
                 value = loss(labels, tf.nn.softmax(x @ weight), None if whole else weights)
             return value, tape.gradient(value, weight)
 
-        assert_is_spread(spreading.assert_as_on_one_device(step, examples(kind), tolerance=1e-10))
+        tolerance = 1e-6 if kind is keras.losses.CTC else 1e-10  # Keras computes it in float32.
+        program = spreading.assert_as_on_one_device(step, examples(kind), tolerance=tolerance)
+        assert_is_spread(program)
 
 
 @classes(keras.metrics, keras.Metric)
 def test_a_metric(kind):
-    with building.precision("float64"):
-        metric, weight = made(kind), tf.Variable(RANDOM.normal(size=(4, 4)))
+    dtype = "float32" if "TopK" in kind.__name__ else "float64"  # Its kernel takes no other.
+    with building.precision(dtype):
+        metric, weight = made(kind), tf.Variable(RANDOM.normal(size=(4, 4)), dtype=dtype)
 
         def step(labels, x, weights):
-            predicted = tf.nn.softmax(x @ weight)
+            predicted = tf.nn.softmax(tf.cast(x, dtype) @ weight)
             given = [predicted] if kind.__name__ in ("Mean", "Sum") else [labels, predicted]
             metric.update_state(
                 *given, sample_weight=weights[:, None] if "IoU" not in kind.__name__ else None

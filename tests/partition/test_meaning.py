@@ -142,6 +142,49 @@ def test_under_xla_stateless_draws_are_those_of_xla():
     spreading.assert_as_on_one_device(draw, [X])
 
 
+def test_under_xla_checks_are_left_out_as_xla_leaves_them_out():
+    @tf.function(jit_compile=True, autograph=False)
+    def step(x):
+        tf.debugging.assert_positive(x)
+        return tf.debugging.check_numerics(tf.sqrt(x), "root")
+
+    spreading.assert_as_on_one_device(step, [X])
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_a_fused_batch_norm_whose_channels_are_as_many_as_its_rows(layout):
+    def step(x, gamma):
+        with tf.GradientTape() as tape:
+            tape.watch([x, gamma])
+            y = v1.nn.fused_batch_norm(x, gamma, -gamma, data_format=layout)[0]
+            loss = tf.reduce_sum(tf.sin(y))
+        return y, tape.gradient(loss, [x, gamma])
+
+    x = np.random.default_rng(0).normal(size=(4, 4, 4, 4)).astype(np.float32)
+    spreading.assert_as_on_one_device(step, [x, x[0, 0, 0]], tolerance=1e-4)
+
+
+def test_a_variable_of_tensorflow_1_is_read_and_assigned():
+    def build():
+        x = v1.placeholder(tf.float64, [None, 4], "x")
+        w = v1.get_variable("old_weight", initializer=np.eye(4), use_resource=False)
+        w.op._set_attr("shared_name", v1.AttrValue(s=b"old_weight"))  # As a loaded SavedModel has.
+        tf.identity(w.initializer.outputs[0], "start")
+        tf.identity(x @ v1.assign_add(w, X[:4]), "y")
+
+    with tf.Graph().as_default() as graph:
+        build()
+    whole = imported(graph)
+    whole.prune([], "start:0")()
+    call = spreading.compiled(whole.prune("x:0", "y:0").__call__, [X])[2]
+    for count in (1, 2):
+        np.testing.assert_allclose(call()[0], X @ (np.eye(4) + count * X[:4]), rtol=1e-12)
+
+
+def imported(graph):
+    return v1.wrap_function(lambda: tf.import_graph_def(graph.as_graph_def(), name=""), [])
+
+
 def old_loop(x, w):
     def body(i, h):
         inner = tf.while_loop(lambda j, _: j < i, lambda j, g: (j + 1, tf.tanh(g @ w)), (0, h))[1]
@@ -170,9 +213,6 @@ def test_control_flow_of_tensorflow_1_is_spread(build):
             tf.identity(build(x * scale, tf.constant(np.eye(4) + X[:4] / 4)), "y")
     finally:
         v1.enable_control_flow_v2()
-    whole = v1.wrap_function(
-        lambda: tf.graph_util.import_graph_def(graph.as_graph_def(), name=""), []
-    )
-    old = whole.prune(["x:0", "scale:0"], "y:0")
+    old = imported(graph).prune(["x:0", "scale:0"], "y:0")
     program = spreading.assert_as_on_one_device(lambda x: old(x, tf.constant(0.5, x.dtype)), [X])
     assert program.plan.estimate(7).split == 1

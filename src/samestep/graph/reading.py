@@ -90,7 +90,9 @@ class _Reader:
             after = [node for control in op.control_inputs for node in made.get(control.name, [])]
             if runtime.is_call(op) or op.type in ("PartitionedCall", "StatefulPartitionedCall"):
                 outputs, made[op.name] = self._call(op, given, after)
-            elif _is_identity(op):
+            elif self.xla and op.type == "Assert":  # XLA leaves out checks.
+                outputs, made[op.name] = [], after
+            elif _is_identity(op) or (self.xla and _is_a_check(op)):
                 after = self._essential(after)
                 outputs = [self._identity(op, value, after) for value in given]
                 own_too = [v.node for v in outputs if v.node and v.node in self._appended]
@@ -246,6 +248,11 @@ class _Reader:
 
 def _is_identity(op: tf.Operation) -> bool:
     return operations.of(op.type).role == "identity" and MARKER not in op.name.rpartition("/")[2]
+
+
+def _is_a_check(op: tf.Operation) -> bool:
+    entry = operations.of(op.type)
+    return entry.stops and entry.axes == "elementwise"
 
 
 def _is_old_control_flow(op: tf.Operation) -> bool:
