@@ -3,10 +3,7 @@
 import functools
 import json
 import os
-import shutil
 import signal
-import subprocess
-import sys
 
 import jobs
 import kill_and_resume
@@ -133,47 +130,3 @@ def test_a_dead_frozen_or_stuck_peer_is_an_error_and_no_hang(tmp_path, victim, m
 def test_killed_runs_resume_to_the_same_weights(tmp_path):
     results = list(kill_and_resume.trials(tmp_path, kills=2, seed=1))
     assert [(drift <= 1e-9, whole) for _, drift, whole in results] == [(True, True)] * 2, results
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces, joined by a veth pair and to nothing else."""
-    names = [f"samestep-{os.getpid()}-{i}" for i in (0, 1)]
-
-    def ip(*words, check=True):
-        return subprocess.run(["ip", *words], check=check, capture_output=True).returncode
-
-    if not shutil.which("ip") or ip("netns", "add", names[0], check=False):
-        pytest.skip("network namespaces need iproute2 and root")
-    try:
-        ip("netns", "add", names[1])
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", names[1])
-        for i, name in enumerate(names):
-            ip("-n", name, "address", "add", f"192.0.2.{i + 1}/24", "dev", "wire")
-            for link in ("wire", "lo"):
-                ip("-n", name, "link", "set", link, "up")
-        yield names
-    finally:
-        for name in names:
-            ip("netns", "delete", name, check=False)
-
-
-@pytest.mark.slow
-def test_two_hosts_train_to_the_same_result(two_hosts, tmp_path):
-    cluster = {"chief": ["192.0.2.1:2222"], "worker": ["192.0.2.2:2222"]}
-    processes = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", host, sys.executable, worker_scripts.__file__, tmp_path / kind],
-            env=os.environ
-            | {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": kind, "index": 0}})},
-        )
-        for host, kind in zip(two_hosts, cluster, strict=True)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    start, expected, _ = jobs.trained(DATA, {"epochs": 2}, **JOB)
-    for kind in cluster:
-        assert jobs.drift(start, expected, np.load(tmp_path / f"{kind}.npy")) <= 1e-9

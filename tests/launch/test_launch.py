@@ -11,7 +11,7 @@ import pytest
 from samestep.cluster import nvidia, topology
 from samestep.errors import InputError
 from samestep.launch import launcher, stalls
-from samestep.launch.plan import Plan
+from samestep.launch.roster import Roster
 
 PRELUDE = """
 import json, os, pathlib, signal, sys, time
@@ -151,7 +151,7 @@ def test_a_frozen_worker_is_killed_after_a_failure(start, monkeypatch, capfd):
     get_ready()
     (wait_for("ready-0"), sys.exit(1)) if me else os.kill(os.getpid(), signal.SIGSTOP)
     """
-    assert launcher.launch(worker(script), Plan(2), 0) == 1
+    assert launcher.launch(worker(script), Roster(2), 0) == 1
     assert "killing worker 0" in capfd.readouterr().err
     assert not any(map(is_alive, ready()))
 
@@ -162,7 +162,7 @@ def test_a_missing_program_is_named(start):
 
 
 def test_each_host_numbers_its_own_workers():
-    environments = Plan.from_options(2, "a, b:3000", 1).environments({"PATH": ""})
+    environments = Roster.from_options(2, "a, b:3000", 1).environments({"PATH": ""})
     addresses = ("a:2222", "a:2223", "b:3000", "b:3001")
     assert [topology.from_environment(e) for e in environments.values()] == [
         topology.Topology(addresses, rank) for rank in (2, 3)
@@ -173,7 +173,7 @@ def test_gpus_are_dealt_out(monkeypatch, capsys):
     def shares(*used, **base):
         cards = [nvidia.Gpu(n, f"GPU-{n}", gib << 30, 40 << 30) for n, gib in enumerate(used)]
         monkeypatch.setattr(nvidia, "gpus", lambda: cards)
-        return [e.get("CUDA_VISIBLE_DEVICES") for e in Plan(2).environments(base).values()]
+        return [e.get("CUDA_VISIBLE_DEVICES") for e in Roster(2).environments(base).values()]
 
     assert shares(39, 39, CUDA_VISIBLE_DEVICES="4,5,6,7") == ["4,5", "6,7"]
     assert shares(0, 0, CUDA_VISIBLE_DEVICES="-1") == ["-1", "-1"]
@@ -210,7 +210,7 @@ def watched(start, monkeypatch):
     monkeypatch.setattr(stalls, "_EXTRA_SECONDS", 0)
     monkeypatch.setattr(launcher, "FAILURE_SECONDS", 1)
     return lambda script, count: launcher.launch(
-        [sys.executable, "-c", WATCHED + script], Plan(count), 1
+        [sys.executable, "-c", WATCHED + script], Roster(count), 1
     )
 
 
@@ -262,7 +262,7 @@ def test_a_worker_that_is_slow_or_not_training_is_left_alone(watched, capfd, wor
 )
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message):
-        Plan.from_options(*options)
+        Roster.from_options(*options)
 
 
 TRAINING = """
@@ -292,7 +292,7 @@ print(trainer.model.get_weights()[0].ravel().tolist())
 def test_two_hosts_resume_after_a_crash_to_the_same_weights(start):
     training = [sys.executable, "-c", TRAINING]
     unbroken = json.loads(finish(start([*training, "one"], "--workers", "1"))[1])
-    options = ["--workers", "1", "--max-restarts", "1", "--hosts", ",".join(Plan(2).addresses())]
+    options = ["--workers", "1", "--max-restarts", "1", "--hosts", ",".join(Roster(2).addresses())]
     hosts = [start([*training, "two"], *options, "--rank", rank) for rank in "01"]
     (code, out, err), (other_code, _, other_err) = map(finish, hosts)
     assert (code, other_code) == (0, 0), err + other_err

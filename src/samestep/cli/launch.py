@@ -52,9 +52,9 @@ def launch(
     """Run a command as several workers of one job."""
     from samestep.cluster.gpus import choose
     from samestep.launch import launcher
-    from samestep.launch.plan import Plan
+    from samestep.launch.roster import Roster
 
     choose(gpus)
     raise typer.Exit(
-        launcher.launch(command, Plan.from_options(workers, hosts, rank), max_restarts)
+        launcher.launch(command, Roster.from_options(workers, hosts, rank), max_restarts)
     )

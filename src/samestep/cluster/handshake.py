@@ -72,6 +72,9 @@ def _collect(
                 for descriptor, _ in poll.poll(left * 1000):
                     if descriptor == listener.fileno():
                         new = stack.enter_context(listener.accept()[0])
+                        if not where.admits(new):
+                            new.close()
+                            continue
                         connections[new.fileno()] = new
                         poll.register(new, select.POLLIN)
                         continue

@@ -2,20 +2,23 @@
 
 TensorFlow's worker port runs any operation for whoever connects. So workers on one machine listen
 on the loopback address. Across hosts each listens on the one address that its peers use, and the
-kernel drops the packets of any other host.
+kernel drops the packets of any other host. On its own host, it refuses other users.
 """
 
 import contextlib
 import ctypes
 import functools
 import ipaddress
+import os
 import socket
 import struct
 import sys
+import textwrap
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
 
 import psutil
 
@@ -32,6 +35,7 @@ _LOAD_WORD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _IP_HEADER = (1 << 32) - 0x100000
 _SOURCE_OFFSET = {4: 12, 6: 8}
 _KEEP, _DROP = 0xFFFFFFFF, 0
+_CONNECTED = "01"  # In /proc/net/tcp. A socket that has been closed is listed as root's.
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,17 @@ class Network:
                 "If another job has the port, end that job or choose another port."
             ) from None
         return listener
+
+    def admits(self, connection: socket.socket) -> bool:
+        """Whether it comes from this user, or from another host, whose users are all alike."""
+        if settings.network() == "open":
+            return True
+        with contextlib.suppress(OSError):
+            host, port = connection.getpeername()[:2]
+            # The kernel's table can skip a row while it changes.
+            owners = (_owner(_parse(host), port, self.port) for _ in range(3))
+            return _parse(host) in self.peers or os.geteuid() in owners
+        return False
 
 
 @functools.cache
@@ -149,6 +164,23 @@ def _drop_all_but(listener: socket.socket, sources: Iterable[Address], version: 
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     described = struct.pack("HP", len(program), ctypes.addressof(code))
     listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
+
+
+def _owner(source: Address, port: int, target_port: int) -> int | None:
+    """The user whose socket on this host is connected from this address and port."""
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for row in table.read_text().splitlines()[1:]:
+            _, local, remote, state, _, _, _, user, *_ = row.split()
+            if (local[-4:], remote[-4:], state) == (
+                f"{port:04X}",
+                f"{target_port:04X}",
+                _CONNECTED,
+            ):
+                words = [int(word, 16) for word in textwrap.wrap(local[:-5], 8)]
+                address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+                if source == (getattr(address, "ipv4_mapped", None) or address):
+                    return int(user)
+    return None
 
 
 def _own_addresses() -> list[tuple[str, Address]]:

@@ -136,8 +136,9 @@ def start_server(layout: Topology) -> None:
     addresses = [f"[{h}]:{port}" if ":" in h else f"{h}:{port}" for h, port in where.endpoints]
     with contextlib.ExitStack() as stack:
         if not is_open or (not where.peers and server_socket.is_possible()):
-            stack.enter_context(server_socket.instead_of_its_own(stack.enter_context(where.bind())))
-        # If a worker dies just now, TensorFlow can wait for ever, and lets no Python thread run.
+            listener = stack.enter_context(where.bind())
+            stack.enter_context(server_socket.instead_of_its_own(listener, where.admits))
+        # If a worker dies just now, TensorFlow can wait for ever.
         stack.enter_context(watchdog.exiting_after(settings.timeout() + SILENCE_SECONDS))
         try:
             coordination.start_server(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from samestep.cluster import progress
 from samestep.launch import stalls
-from samestep.launch.plan import Plan
+from samestep.launch.roster import Roster
 from samestep.launch.worker import Worker, write
 
 SAVE_SECONDS = 300
@@ -25,7 +25,7 @@ _STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _BAD_INPUT = 2
 
 
-def launch(command: Sequence[str], plan: Plan, max_restarts: int) -> int:
+def launch(command: Sequence[str], roster: Roster, max_restarts: int) -> int:
     """Run `command` as every worker until the job ends. Returns the exit code for the whole."""
     with _noting_signals() as signals:
         for restarts in range(max_restarts + 1):
@@ -33,7 +33,7 @@ def launch(command: Sequence[str], plan: Plan, max_restarts: int) -> int:
                 _say(f"restart {restarts} of {max_restarts}")
             if signals:
                 return 128 + signals[0]
-            code = _Attempt(signals).run(command, plan, restarts)
+            code = _Attempt(signals).run(command, roster, restarts)
             if code != 1:
                 return code
     if max_restarts:
@@ -53,14 +53,14 @@ class _Attempt:
         self._has_hung = False
         self._kill_at = math.inf
 
-    def run(self, command: Sequence[str], plan: Plan, restarts: int) -> int:
+    def run(self, command: Sequence[str], roster: Roster, restarts: int) -> int:
         with (
             selectors.DefaultSelector() as selector,
             tempfile.TemporaryDirectory(prefix="samestep-launch-") as reports,
         ):
             watch = stalls.Watch(Path(reports))
             try:
-                for index, environment in plan.environments().items():
+                for index, environment in roster.environments().items():
                     environment[progress.FOLDER_VARIABLE] = reports
                     environment["SAMESTEP_RESTARTS"] = str(restarts)
                     self._workers.append(Worker(index, command, environment, selector))

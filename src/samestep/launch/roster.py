@@ -1,4 +1,4 @@
-"""Plan the workers that this host starts: their addresses, GPUs and TF_CONFIG."""
+"""The workers that this host starts: their addresses, GPUs and TF_CONFIG."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ _HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9A-Fa-f:.]+\])(:(?P<port>[0-9]{1,5}))
 
 
 @dataclass(frozen=True)
-class Plan:
+class Roster:
     workers: int
     """On each host."""
     hosts: tuple[tuple[str, int], ...] = ()
@@ -26,7 +26,7 @@ class Plan:
     rank: int = 0
 
     @classmethod
-    def from_options(cls, workers: int, hosts: str | None, rank: int | None) -> "Plan":
+    def from_options(cls, workers: int, hosts: str | None, rank: int | None) -> "Roster":
         if not 1 <= workers <= MAX_WORKERS:
             raise InputError(f"--workers is {workers}, and must be from 1 to {MAX_WORKERS}.")
         if hosts is None and rank is None:
@@ -39,13 +39,13 @@ class Plan:
         parsed = tuple(_host(text, workers) for text in hosts.replace(",", " ").split())
         if not 0 <= rank < len(parsed):
             raise InputError(f"--rank is {rank}, but --hosts names {len(parsed)}, counted from 0.")
-        plan = cls(workers, parsed, rank)
-        if len(set(plan.addresses())) < len(parsed) * workers:
+        roster = cls(workers, parsed, rank)
+        if len(set(roster.addresses())) < len(parsed) * workers:
             raise InputError(
                 f"--hosts gives two workers one address. Name each host once, or give it ports "
                 f"at least {workers} apart, as host:port."
             )
-        return plan
+        return roster
 
     def addresses(self) -> list[str]:
         """Of every worker. On a single host, each call finds free ports anew."""
