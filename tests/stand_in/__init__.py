@@ -58,7 +58,6 @@ def environment(folder, *, nccl=True):
         "PATH": f"{_NVCC / 'bin'}:{os.environ['PATH']}",
         "XLA_FLAGS": " ".join(f"--xla_gpu_{flag}" for flag in xla),
         "TF_CUDNN_USE_AUTOTUNE": "0",
-        "TF_JIT_CACHE_DIR": str(folder / "jit"),
         # New memory for each tensor, so that a kernel's result is zeros, and not what lay there.
         "TF_GPU_ALLOCATOR": "cuda_malloc",
     }

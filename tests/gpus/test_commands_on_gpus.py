@@ -1,0 +1,29 @@
+import json
+
+import pytest
+import recipes
+
+from samestep.doctor.examine import FULL_CHECKS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def results(new_machine):
+    machine = new_machine()
+    recipes.write_data(machine.folder)
+    return machine.results(machine.python("-m", "recipes"))[0]
+
+
+@pytest.mark.parametrize("name", recipes.CASES)
+def test_a_recipe_trains_and_exports(results, assert_spread, name):
+    assert_spread(results[name], range(2 if name.endswith("on 2") else 4), evenly=False)
+
+
+def test_the_doctors_full_checks_run(machine):
+    done = machine.samestep("doctor", "--full", "--format", "json", code=None)
+    report = json.loads(done.stdout)
+    assert report["gpus_seen"] == 4
+    assert [one for one in report["findings"] if one["severity"] == "error"] == []
+    assert set(FULL_CHECKS) <= set(report["facts"])
+    assert "4 GPU(s)" in report["facts"]["XLA"]
