@@ -24,6 +24,7 @@ NOBODY = 65534
 VISITOR = """
 import json, os, select, socket, sys, time
 os.setuid(int(sys.argv[1]))
+hello = b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n" + bytes([0, 0, 0, 4]) + bytes(5)
 counts, end = {"tries": 0, "connected": 0, "answered": 0}, time.monotonic() + 500
 while not select.select([0], [], [], 0.02)[0] and time.monotonic() < end:
     for host, _, port in (target.rpartition(":") for target in sys.argv[2:]):
@@ -34,7 +35,7 @@ while not select.select([0], [], [], 0.02)[0] and time.monotonic() < end:
                 visit.connect((host.strip("[]"), int(port)))
                 counts["connected"] += 1
                 visit.settimeout(1)
-                visit.sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n" + bytes([0, 0, 0, 4]) + bytes(5))
+                visit.sendall(hello)
                 counts["answered"] += bool(visit.recv(1))
             except OSError:
                 pass
