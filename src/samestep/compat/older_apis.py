@@ -1,73 +1,111 @@
-"""Lets `samestep check` run code that was written for Keras 2 or for an early TensorFlow.
+"""Lets code for Keras 2 or TensorFlow 1 run on today's TensorFlow, under `run` and `check`.
 
-This says which errors mean that, where the old modules' contents are now, and what stands in for
-names that have been removed. `contrib` has the stand-ins for `tf.contrib`.
+The script's own imports get the old modules' contents from where they are now, and removed names
+come back with their old meaning. This module imports TensorFlow only when the script does.
 """
 
 import builtins
-import contextlib
 import functools
 import importlib
 import importlib.util
 import re
+import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
+from samestep.compat import patching, probe_names
 
-from samestep.compat import contrib, probe_names
+RENAMED_STRATEGY_METHODS = {"experimental_run_v2": "run", "unwrap": "experimental_local_results"}
 
 _KERAS = re.compile(r"(tensorflow\.(python\.|contrib\.keras\.api\.|contrib\.)?)?keras(?=\.|$)")
+_AS_THEY_ARE = re.compile(r"tensorflow\.(python|core|compat|compiler|tools|lite\.python)\b")
 _HOMES = ("layers", "utils", "models", "optimizers.legacy", "preprocessing.image")
-_OPTIMIZERS = ("SGD", "RMSprop", "Adam", "Adadelta", "Adagrad", "Adamax", "Nadam")
-_RENAMED_STRATEGY_METHODS = {
-    "experimental_run_v2": "run",
-    "unwrap": "experimental_local_results",
+_FOLDED = {  # Modules whose names have moved to their parents.
+    "layers": "core convolutional pooling normalization recurrent embeddings merge noise "
+    "advanced_activations wrappers",
+    "utils": "np_utils vis_utils generic_utils data_utils",
+    "backend": "tensorflow_backend",
 }
+_OPTIMIZERS = ("SGD", "RMSprop", "Adam", "Adadelta", "Adagrad", "Adamax", "Nadam")
+_LOGS = {"acc": "accuracy", "val_acc": "val_accuracy"}
+_NO_EXAMPLES = (
+    "TensorFlow 2 has no tensorflow.examples. Load the data with tf.keras.datasets, or copy "
+    "input_data.py from TensorFlow 1 to the script's folder and import it from there."
+)
 
 
 def keras2_package() -> str | None:
     """The name of the installed package that is Keras 2, if there is one."""
-    if importlib.util.find_spec("tf_keras") is not None:
+    if "tf_keras" in sys.modules or importlib.util.find_spec("tf_keras") is not None:
         return "tf_keras"
     return "keras" if probe_names.keras_is_version_2() else None
 
 
-def needs_tf1(error: BaseException) -> bool:
-    """Whether this is how TensorFlow 1 code fails on TensorFlow 2."""
-    text, name = str(error), getattr(error, "name", None) or ""
-    if "Dataset' object" in text and hasattr(tf.compat.v1.data.Dataset, name):
-        return True
-    graph_only = "(supported|compatible|work) (with|when) eager execution"
-    if re.search(f"{graph_only}|'int' object has no attribute 'value'|tensorflow.contrib", text):
-        return True
-    missing = re.search(r"module '(?P<of>tensorflow[\w.]*)' has no attribute '(?P<name>\w+)'", text)
-    missing = missing or re.search(r"name '(?P<name>\w+)' from '(?P<of>tensorflow[\w.]*)'", text)
-    if not missing:
-        return False
-    path = missing["of"].removeprefix("tensorflow._api.v2").removeprefix("tensorflow").split(".")
-    try:
-        functools.reduce(getattr, [*path[1:], missing["name"]], tf.compat.v1)
-    except AttributeError:
-        return missing["name"] == "contrib"
-    return True
+def redirect_imports(dialect: str, is_users: Callable[[str], bool]) -> None:
+    """Only the `import` statements of the user's own files are redirected."""
+
+    def importing(
+        stock: Any,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Any = (),
+        level: int = 0,
+    ) -> Any:
+        if not level and name.partition(".")[0] in ("keras", "tensorflow"):
+            frame: Any = sys._getframe(1)
+            while frame.f_code.co_filename == patching.__file__:
+                frame = frame.f_back
+            file, in_main = frame.f_code.co_filename, frame.f_globals.get("__name__") == "__main__"
+            is_script = in_main if file.startswith("<") else is_users(file)
+            if is_script and (old := _old(name, fromlist, dialect)):
+                return old
+        return stock(name, globals, locals, fromlist, level)
+
+    patching.wrap(builtins, "__import__", importing)
 
 
-def needs_early_tf2(error: BaseException) -> bool:
-    return getattr(error, "name", None) in _RENAMED_STRATEGY_METHODS
-
-
-def import_keras2(name: str, wanted: Sequence[str]) -> Any:
-    """What `__import__` should return for a Keras module, as Keras 2; None for any other module."""
-    prefix, package = _KERAS.match(name), keras2_package()
-    if prefix is None or package is None or (prefix[1] and not wanted):
+def _old(name: str, wanted: Sequence[str] | None, dialect: str) -> Any:
+    """What `__import__` should return, or None if the module is as it was."""
+    prefix, parts = _KERAS.match(name), name.split(".")[1:]
+    if parts[:1] == ["examples"]:
+        raise ImportError(_NO_EXAMPLES, name=name)
+    if prefix and keras2_package() and (wanted or not prefix[1]):
+        root = _keras(dialect)
+        return _from_keras(root, name[prefix.end() :].split(".")[1:], wanted) if wanted else root
+    if not name.startswith("tensorflow"):
         return None
-    root = importlib.import_module(package)
-    if not wanted:
-        return root
-    # `keras.layers.core` and its like were folded into their parents.
-    parts = name[prefix.end() :].split(".")[1:]
+    root = importlib.import_module("tensorflow")
+    root = root.compat.v1 if dialect == "tf1" else root
+    if _AS_THEY_ARE.match(name) or not (prefix or dialect == "tf1"):
+        importlib.import_module(name)
+        return None if wanted else root
+    try:
+        module = functools.reduce(getattr, parts, root)
+    except AttributeError as error:
+        if prefix and not wanted:
+            return root
+        raise ModuleNotFoundError(str(error), name=name) from None
+    if parts[:1] == ["contrib"]:  # Python would replace the error that names what is missing.
+        for member in set(wanted or ()) - {"*"}:
+            try:
+                getattr(module, member)
+            except AttributeError as error:
+                raise ImportError(str(error), name=name) from None
+    return module if wanted else root
+
+
+def _keras(dialect: str) -> Any:
+    package = importlib.import_module(keras2_package() or "")
+    return (
+        importlib.import_module(f"{package.__name__}.api._v1.keras")
+        if dialect == "tf1"
+        else package
+    )
+
+
+def _from_keras(root: Any, parts: list[str], wanted: Sequence[str]) -> Any:
     paths = [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
     found = [module for path in (*paths, *_HOMES) if (module := _find(root, path)) is not None]
     if "*" in wanted:
@@ -76,55 +114,127 @@ def import_keras2(name: str, wanted: Sequence[str]) -> Any:
     for member in wanted:
         home = next((module for module in found if hasattr(module, member)), None)
         if home is None:
+            name = ".".join(["keras", *parts])
             raise ImportError(f"cannot import name {member!r} from {name!r} on Keras 2")
         members[member] = getattr(home, member)
     return types.SimpleNamespace(**members)
 
 
 def _find(root: Any, path: str) -> Any:
-    with contextlib.suppress(AttributeError):
+    try:
         return functools.reduce(getattr, filter(None, path.split(".")), root)
-    return None
+    except AttributeError:
+        return None
 
 
-def restore_removed_names(tf1: bool) -> None:
+def keras_modules(dialect: str) -> list[Any]:
+    """Keras 2 under each of the names by which a script can reach it."""
+    import tensorflow as tf
+
+    return [_keras(""), _keras(dialect), tf.keras] if keras2_package() else []
+
+
+def restore_removed_names(dialect: str) -> None:
+    """Call it before the script has used TensorFlow."""
+    import numpy as np
+    import tensorflow as tf
+    from tensorflow.python.util import deprecation
+
+    from samestep.compat import contrib
+
+    for kind in (int, float, complex, object, str):
+        vars(np).setdefault(kind.__name__, kind)
     for strategy in (tf.distribute.Strategy, tf.compat.v1.distribute.Strategy):
-        for old, new in _RENAMED_STRATEGY_METHODS.items():
+        for old, new in RENAMED_STRATEGY_METHODS.items():
             setattr(strategy, old, getattr(strategy, new))
-    if package := keras2_package():
-        _restore_keras_names(importlib.import_module(package), tf1)
-    if tf1:
-        contrib.install()
-        vars(builtins)["xrange"] = range  # much of this code was written for Python 2
+    if dialect == "tf1":
+        with deprecation.silence():
+            tf.compat.v1.disable_v2_behavior()
+        patching.wrap(tf.compat.v1, "enable_eager_execution", _enable_eager_execution)
+        tf.compat.v1.contrib = contrib.package()
+        for name in ("python", "core"):
+            setattr(tf.compat.v1, name, sys.modules[f"tensorflow.{name}"])
+        vars(builtins)["xrange"] = range  # Much of this code was written for Python 2.
+    if modules := keras_modules(dialect):
+        _restore_keras_names(modules)
 
 
-def _restore_keras_names(keras: Any, graph_mode: bool) -> None:
+def _enable_eager_execution(stock: Any, *args: Any, **kwargs: Any) -> None:
+    """It refuses once there is a default graph, and setting a seed makes an empty one."""
+    from tensorflow.python.framework import ops, random_seed
+
+    stack = ops._default_graph_stack
+    graph = stack._global_default_graph
+    if graph is None or graph.get_operations():
+        return stock(*args, **kwargs)
+    stack._global_default_graph = None
+    stock(*args, **kwargs)
+    return random_seed.set_random_seed(graph.seed)
+
+
+def around_keras_steps_in_a_session(override: patching.Override) -> None:
+    """In graph mode, Keras 2 does not call `Session.run`."""
+    patching.after_import(
+        "tf_keras.src.backend",
+        lambda backend: patching.install([(backend.GraphExecutionFunction, "__call__", override)]),
+    )
+
+
+def default_session_config() -> Any:
+    """What a `Session` uses when it is given no `config`."""
+    from tensorflow.python.eager import context
+
+    return context.context().config
+
+
+def _restore_keras_names(modules: list[Any]) -> None:
     def predict_classes(model: Any, *args: Any, **kwargs: Any) -> Any:
         scores = model.predict(*args, **kwargs)
         return scores.argmax(-1) if scores.shape[-1] > 1 else (scores > 0.5).astype("int32")
 
+    def begin_history(stock: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
+        stock(callback, *args, **kwargs)
+        callback.history = _History(callback.history)
+
+    keras = modules[0]
     keras.Sequential.predict_classes = predict_classes
     keras.Sequential.predict_proba = keras.Sequential.predict
-    for utils in (keras.utils, tf.keras.utils):
-        utils.np_utils = utils
-        utils.plot_model = lambda *args, **kwargs: None  # it needs Graphviz
+    patching.wrap(keras.callbacks.History, "on_train_begin", begin_history)
+    for root in modules:
+        for parent, names in _FOLDED.items():
+            for name in names.split():
+                setattr(getattr(root, parent), name, getattr(root, parent))
         # It split each batch and joined the outputs, which is what one device computes.
-        utils.multi_gpu_model = lambda model, *args, **kwargs: model
+        root.utils.multi_gpu_model = lambda model, *args, **kwargs: model
     for name in _OPTIMIZERS:
-        _accept_old_arguments(getattr(keras.optimizers, name))
-        if graph_mode:  # only the legacy optimizers work there
-            setattr(keras.optimizers, name, getattr(keras.optimizers.legacy, name))
+        _accept_old_arguments(
+            *(getattr(home, name) for home in (keras.optimizers, keras.optimizers.legacy))
+        )
+    # TensorFlow's own `tf.layers` look for these where tf_keras no longer has them.
+    for name in ("legacy_tf_layers", "legacy_tf_layers.normalization"):
+        module = importlib.import_module(f"{keras.__name__}.src.{name}")
+        sys.modules.setdefault(f"{keras.__name__}.{name}", module)
 
 
-def _accept_old_arguments(optimizer: Any) -> None:
-    """`lr` is now `learning_rate`. Decay is left out, as it does nothing in the first steps."""
-    original = optimizer.__init__
+class _History(dict[str, Any]):
+    """Before Keras 2.3, accuracy was logged as "acc". It is stored as a plain dict."""
 
-    @functools.wraps(original)
-    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        if "lr" in kwargs:
-            kwargs["learning_rate"] = kwargs.pop("lr")
-        kept = {k: v for k, v in kwargs.items() if v is not None and not k.endswith("decay")}
-        original(self, *args, **kept, weight_decay=kwargs.get("weight_decay"))
+    def __missing__(self, name: str) -> Any:
+        if _LOGS.get(name) not in self:
+            raise KeyError(name)
+        return self[_LOGS[name]]
 
-    optimizer.__init__ = construct
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+def _accept_old_arguments(optimizer: Any, legacy: Any) -> None:
+    """Since Keras 2.11 an optimizer ignores `lr` and refuses `decay`. The legacy one has both."""
+
+    def new(stock: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
+        is_old = {"lr", "decay", "schedule_decay"} & kwargs.keys() or kwargs.get(
+            "epsilon", 0
+        ) is None
+        return legacy(*args, **kwargs) if is_old and kind is optimizer else stock(kind)
+
+    patching.wrap(optimizer, "__new__", new)

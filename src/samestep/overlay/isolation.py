@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 
@@ -33,7 +34,10 @@ def isolate(scratch: str, own: str = "", quietly: Quietly = contextlib.nullconte
     """
     scratch, own = os.path.realpath(scratch), os.path.realpath(own or scratch)
     for folder in ("files", "tmp"):
-        os.mkdir(os.path.join(scratch, folder))
+        shutil.rmtree(
+            path := os.path.join(scratch, folder), ignore_errors=True
+        )  # An earlier try's.
+        os.mkdir(path)
     os.environ["TMPDIR"] = tempfile.tempdir = os.path.join(scratch, "tmp")
     sys.dont_write_bytecode = True
     landlock.allow_writes_only_in([own, "/dev", "/proc"])

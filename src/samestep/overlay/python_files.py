@@ -2,9 +2,9 @@
 
 import builtins
 import errno
-import fcntl
 import functools
 import glob
+import importlib
 import os
 import shutil
 import stat
@@ -108,7 +108,7 @@ class _Redirect:
     def open_descriptor(
         self, original: Any, path: Any, flags: int, *args: Any, **kwargs: Any
     ) -> int:
-        path = _at(path, kwargs.pop("dir_fd", None))
+        path = plain_path(path, kwargs.pop("dir_fd", None))
         if flags & _WRITES and not flags & os.O_DIRECTORY:  # A file with no name has that flag.
             path = self.overlay.writing(path, keep=not flags & os.O_TRUNC)
         else:
@@ -137,7 +137,7 @@ class _Redirect:
             return original(path, *args, **kwargs)
         follow = original.__name__ not in ("lstat", "readlink")
         follow = follow and kwargs.get("follow_symlinks", True)
-        whole = _at(path, kwargs.pop("dir_fd", None))
+        whole = plain_path(path, kwargs.pop("dir_fd", None))
         try:
             return self.overlay.read(whole, lambda one: original(one, *args, **kwargs), follow)
         except OSError as error:
@@ -146,20 +146,23 @@ class _Redirect:
             raise
 
     def alter(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        whole = _at(path, kwargs.pop("dir_fd", None))
+        whole = plain_path(path, kwargs.pop("dir_fd", None))
         return original(self.overlay.writing(whole, keep=True), *args, **kwargs)
 
     def move(self, original: Any, src: Any, dst: Any, **options: Any) -> None:
-        source, target = _at(src, options.get("src_dir_fd")), _at(dst, options.get("dst_dir_fd"))
+        source, target = (
+            plain_path(src, options.get("src_dir_fd")),
+            plain_path(dst, options.get("dst_dir_fd")),
+        )
         self.overlay.move(source, target, lambda: original(src, dst, **options))
 
     def link(self, original: Any, src: Any, dst: Any, *args: Any, **options: Any) -> None:
-        target = _at(dst, options.get("dir_fd", options.get("dst_dir_fd")))
+        target = plain_path(dst, options.get("dir_fd", options.get("dst_dir_fd")))
         if self.overlay.mode(target):
             raise view.error(errno.EEXIST, dst)
         place = self.overlay.writing(target)
         if original.__name__ == "link" and (place is not target or self.overlay.differs(src)):
-            shutil.copy2(_at(src, options.get("src_dir_fd")), target)
+            shutil.copy2(plain_path(src, options.get("src_dir_fd")), target)
         elif place is target:
             original(src, dst, *args, **options)
         else:
@@ -193,7 +196,7 @@ class _Redirect:
     def remove_tree(
         self, original: Any, path: Any, ignore_errors: bool = False, *args: Any, **kwargs: Any
     ) -> None:
-        whole = _at(path, kwargs.get("dir_fd"))
+        whole = plain_path(path, kwargs.get("dir_fd"))
         directly = functools.partial(original, path, ignore_errors, *args, **kwargs)
         if stat.S_ISDIR(self.overlay.mode(whole)):
             self.overlay.delete_tree(whole, directly)
@@ -203,7 +206,7 @@ class _Redirect:
 
 def _changing(change: Any) -> Override:
     def override(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        change(_at(path, kwargs.get("dir_fd")), lambda: original(path, *args, **kwargs))
+        change(plain_path(path, kwargs.get("dir_fd")), lambda: original(path, *args, **kwargs))
 
     return override
 
@@ -212,13 +215,14 @@ def _is_on_disk(path: Any) -> bool:
     return isinstance(path, str | bytes | os.PathLike) and "://" not in os.fsdecode(path)
 
 
-def _at(path: Any, folder: int | None) -> Any:
+def plain_path(path: Any, folder: int | None) -> Any:
     """Turn a path relative to an open folder into a plain one."""
     if folder is None:
         return path
     if os.path.isdir("/proc/self/fd"):
         return os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(path))
-    found = fcntl.fcntl(folder, vars(fcntl)["F_GETPATH"], bytes(1024))  # macOS
+    fcntl = importlib.import_module("fcntl")  # This is macOS.
+    found = fcntl.fcntl(folder, fcntl.F_GETPATH, bytes(1024))
     return os.path.join(os.fsdecode(found.rstrip(b"\0")), os.fsdecode(path))
 
 

@@ -14,19 +14,19 @@ from samestep.overlay import isolation, view
 from samestep.script import file_roles
 
 _TEMPORARY = ("mkstemp", "mkdtemp", "NamedTemporaryFile", "TemporaryFile")
-_has_begun = False
+_files: file_roles.Member | None = None
 
 
 def write_files_once(run_folder: Path | None) -> None:
     """Every worker calls it, and waits for the others. It does not import TensorFlow."""
-    global _has_begun
+    global _files
     layout = topology.from_environment()
-    if _has_begun or len(layout.addresses) == 1:
+    if _files is not None or len(layout.addresses) == 1:
         return
-    _has_begun = True
     own = [os.path.realpath(run_folder)] if run_folder else []
-    files = (file_roles.Worker if layout.rank else file_roles.Chief)(handshake.connect(layout), own)
-    atexit.register(files.close)
+    role = file_roles.Worker if layout.rank else file_roles.Chief
+    files = _files = role(handshake.connect(layout), own)
+    atexit.register(close)
     isolation.install(files)
     patching.install_under_every_name((tempfile, name, _for("temporary")) for name in _TEMPORARY)
     patching.wrap(subprocess.Popen, "__init__", files.start_program)
@@ -34,6 +34,11 @@ def write_files_once(run_folder: Path | None) -> None:
     if layout.rank:
         for package in ("tensorflow", "keras", "tf_keras"):
             patching.after_import(package, _leave_to_the_chief)
+
+
+def close() -> None:
+    if _files is not None:
+        _files.close()
 
 
 def _for(purpose: str) -> Override:

@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from samestep.compat import scripts, tracing
-from samestep.compat.patching import Patch
+from samestep.compat import older_apis, patching, scripts, tracing
 
 _NAMES = (
     "MirroredStrategy",
@@ -67,26 +66,14 @@ def stand_in() -> None:
         for name in _NAMES:
             if hasattr(module, name):
                 setattr(module, name, classes[name])
+    patching.wrap(tf.compat.v1.Session, "__init__", _on_the_devices_there_are)
 
 
-def configuration_patches(devices: int) -> list[Patch]:
-    """Workers start TensorFlow's runtime to meet, after which it refuses to be configured."""
-
-    def if_still_possible(stock: Any, *args: Any, **kwargs: Any) -> None:
-        with contextlib.suppress(RuntimeError):
-            stock(*args, **kwargs)
-
-    def logical_devices(stock: Any, device: Any, logical_devices: Sequence[Any]) -> None:
-        if device.device_type != "CPU" or len(logical_devices) >= devices:
-            if_still_possible(stock, device, logical_devices)
-
-    config = tf.config
-    return [
-        (config, "set_logical_device_configuration", logical_devices),
-        (config.experimental, "set_virtual_device_configuration", logical_devices),
-        (config.experimental, "set_memory_growth", if_still_possible),
-        (config.experimental, "set_visible_devices", if_still_possible),
-        (config, "set_visible_devices", if_still_possible),
-        (config.threading, "set_inter_op_parallelism_threads", if_still_possible),
-        (config.threading, "set_intra_op_parallelism_threads", if_still_possible),
-    ]
+def _on_the_devices_there_are(
+    stock: Any, session: Any, target: Any = "", graph: Any = None, config: Any = None
+) -> None:
+    """A graph may name "/gpu:3" on a machine with fewer GPUs."""
+    own = tf.compat.v1.ConfigProto()
+    own.CopyFrom(older_apis.default_session_config() if config is None else config)
+    own.allow_soft_placement = True
+    stock(session, target, graph, own)

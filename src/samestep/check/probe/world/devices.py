@@ -1,12 +1,11 @@
 """Lets logical CPUs play the GPUs that a script asks for."""
 
-import inspect
 from typing import Any
 
 import tensorflow as tf
 
 from samestep.check.probe import hooks, places, state
-from samestep.compat import probe_names, probe_ops
+from samestep.compat import channels_first, probe_names, probe_ops
 
 _SPARE = 16  # a script may name more devices than it was given
 _IGNORED = [
@@ -108,32 +107,6 @@ def _split(original: Any, device: Any, logical_devices: list[Any]) -> None:
         state.evidence.named_devices = True
 
 
-def _channels_last(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a channels-first op between two transposes."""
-    call = inspect.signature(original).bind(*args, **kwargs)
-    given = call.arguments
-    layout = given.get("data_format") or ""
-    layout = layout.decode() if isinstance(layout, bytes) else layout
-    if not layout.startswith("NC"):
-        return original(*args, **kwargs)
-    order = [0, *range(2, len(layout)), 1]
-    image = next(name for name in probe_names.IMAGE_OPS.values() if name in given)
-    given[image] = tf.transpose(given[image], order)
-    given["data_format"] = "".join(layout[axis] for axis in order)
-    for name in ("strides", "ksize", "dilations"):
-        if given.get(name) is not None:
-            given[name] = [given[name][axis] for axis in order]
-    if paddings := given.get("explicit_paddings"):
-        given["explicit_paddings"] = [paddings[2 * axis + end] for axis in order for end in (0, 1)]
-    if "input_sizes" in given:
-        given["input_sizes"] = tf.stack([given["input_sizes"][axis] for axis in order])
-    result = original(**given)
-    back = [order.index(axis) for axis in range(len(order))]
-    if isinstance(result, tuple):
-        return type(result)(tf.transpose(result[0], back), *result[1:])
-    return tf.transpose(result, back)
-
-
 def _hook() -> None:
     for name in _IGNORED:
         hooks.at(f"tensorflow:config.{name}", lambda original, *args, **kwargs: None)
@@ -146,4 +119,4 @@ def _hook() -> None:
     hooks.at("tensorflow:test.gpu_device_name", lambda _: "/device:GPU:0" * bool(places.caller()))
     hooks.at("tensorflow:test.is_gpu_available", lambda *_, **__: bool(places.caller()))
     for target in probe_names.IMAGE_OPS:
-        hooks.at(target, _channels_last)
+        hooks.at(target, channels_first.between_transposes)

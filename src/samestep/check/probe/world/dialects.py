@@ -1,44 +1,23 @@
 """Runs a script as Keras 2 or TensorFlow 1 code, and says when that is worth trying."""
 
-import builtins
 import os
-import traceback
 from typing import Any
 
-import tensorflow as tf
-
 from samestep.check.probe import hooks, places, state
-from samestep.compat import older_apis, optional_imports, patching, probe_ops
+from samestep.compat import older_apis, older_errors, optional_imports, patching, probe_ops
 
 _LEGACY = "TF_USE_LEGACY_KERAS"
-_NEVER_FROM_A_VERSION = (SyntaxError, NameError, SystemExit, FileNotFoundError, MemoryError)
 
 
 def install() -> None:
-    if not state.job.dialect:
+    if not (dialect := state.job.dialect):
         patching.wrap(os, "putenv", _on_putenv)
         return
-    if state.job.dialect == "tf1":
-        tf.compat.v1.disable_v2_behavior()
     with optional_imports.hidden():
-        older_apis.restore_removed_names(tf1=state.job.dialect == "tf1")
-    patching.wrap(builtins, "__import__", _import)
-
-
-def _import(
-    original: Any,
-    name: str,
-    globals: Any = None,
-    locals: Any = None,
-    fromlist: Any = (),
-    level: int = 0,
-) -> Any:
-    """Only the user's own imports are redirected."""
-    if level or not name.startswith(("keras", "tensorflow")) or not places.caller():
-        return original(name, globals, locals, fromlist, level)
-    module = older_apis.import_keras2(name, fromlist)
-    module = module or original(name, globals, locals, fromlist, level)
-    return tf.compat.v1 if module is tf and state.job.dialect == "tf1" else module
+        older_apis.restore_removed_names(dialect)
+    for keras in older_apis.keras_modules(dialect):
+        keras.utils.plot_model = lambda *args, **kwargs: None  # it needs Graphviz
+    older_apis.redirect_imports(dialect, places.is_user_file)
 
 
 def _on_putenv(original: Any, name: Any, value: Any) -> None:
@@ -58,23 +37,15 @@ def _on_graph_mode(original: Any) -> None:
 
 
 def needed_after(error: BaseException) -> str:
-    """The dialect in which the script might get past this error, if there is one left to try.
+    """A try is cheap, so any error of a script that uses Keras earns one.
 
-    Keras 3 rejects Keras 2 code in too many ways to list. So any error of a script that uses Keras
-    earns a try, and the checker keeps that run only if the script gets further in it.
+    The checker keeps that run only if the script gets further in it.
     """
-    if state.job.dialect == "tf1" or isinstance(error, _NEVER_FROM_A_VERSION):
-        return ""
-    if older_apis.needs_tf1(error):
-        return "tf1"
-    if state.job.dialect:
-        return ""
-    if older_apis.needs_early_tf2(error):
-        return "keras2"
-    in_keras = "keras" in "".join(traceback.format_exception(error)).lower()
-    if not (in_keras or (state.evidence.uses_keras and not isinstance(error, ImportError))):
-        return ""
-    if older_apis.keras2_package() is None:
-        state.evidence.lacks_keras2 = in_keras
-        return ""
-    return "keras2"
+    in_keras = older_errors.involves_keras(error)
+    maybe = in_keras or (state.evidence.uses_keras and not isinstance(error, ImportError))
+    dialect = older_errors.dialect_after(error, state.job.dialect, or_maybe=maybe)
+    if dialect == "keras2" and older_apis.keras2_package() is None:
+        renamed = getattr(error, "name", None) in older_apis.RENAMED_STRATEGY_METHODS
+        state.evidence.lacks_keras2 = in_keras and not renamed
+        return dialect if renamed else ""
+    return dialect

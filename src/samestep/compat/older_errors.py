@@ -1,0 +1,86 @@
+"""How code for Keras 2 or TensorFlow 1 fails on today's libraries. It imports none of them.
+
+A dialect is what a script is run as: "" for as it is, "keras2" or "tf1".
+"""
+
+import functools
+import re
+import sys
+import traceback
+
+from samestep.compat.older_apis import RENAMED_STRATEGY_METHODS
+
+_NEVER = (SyntaxError, NameError, SystemExit, KeyboardInterrupt, FileNotFoundError, MemoryError)
+_KERAS = ("keras.", "tf_keras.")
+_ONLY_IN_TF1 = re.compile(
+    "(supported|compatible|work) (with|when) eager execution"
+    "|'int' object has no attribute 'value'"
+    r"|tensorflow\.(contrib|examples)"
+    "|keras.*'(get_session|set_session|tensorflow_backend|CuDNNLSTM|CuDNNGRU)'"
+)
+_MISSING = (
+    r"module '(?P<of>tensorflow[\w.]*)' has no attribute '(?P<name>\w+)'",
+    r"name '(?P<name>\w+)' from '(?P<of>tensorflow[\w.]*)'",
+    r"No module named '(?P<of>tensorflow[\w.]*)\.(?P<name>\w+)'",
+)
+_REFUSED_BY_KERAS_3 = re.compile(
+    r"Keras 3|(filepath|filename|file format).*\.(keras|weights\.h5)|no longer supported"
+    "|not recognized|Unrecognized keyword|Could not (locate|deserialize)|is deprecated",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def dialect_after(error: BaseException, dialect: str, *, or_maybe: bool) -> str:
+    """The dialect in which the script might get past this error, if there is one left to try.
+
+    Keras 3 rejects Keras 2 code in too many ways to list. With `or_maybe`, Keras 2 is tried for
+    an error that is not known to be one of them.
+    """
+    if dialect == "tf1" or isinstance(error, _NEVER):
+        return ""
+    if _is_from_tf1(error):
+        return "tf1"
+    return "keras2" if not dialect and (or_maybe or _is_from_keras2(error)) else ""
+
+
+def involves_keras(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    in_keras = any(str(frame.f_globals.get("__name__")).startswith(_KERAS) for frame in frames)
+    return in_keras or "keras" in str(error).lower() or _is_from_keras2(error)
+
+
+def _is_from_tf1(error: BaseException) -> bool:
+    if "tensorflow" not in sys.modules:
+        return False
+    v1, text = sys.modules["tensorflow"].compat.v1, str(error)
+    if "Dataset' object" in text and hasattr(v1.data.Dataset, getattr(error, "name", None) or ""):
+        return True
+    if _ONLY_IN_TF1.search(text):
+        return True
+    missing = next(filter(None, (re.search(pattern, text) for pattern in _MISSING)), None)
+    if not missing or ".keras" in f"{missing['of']}.{missing['name']}" or "compat.v1" in text:
+        return False
+    path = missing["of"].removeprefix("tensorflow._api.v2").removeprefix("tensorflow").split(".")
+    try:
+        functools.reduce(getattr, [*path[1:], missing["name"]], v1)
+    except AttributeError as other:
+        return missing["name"] == "contrib" or "Keras 3" in str(other)
+    return True
+
+
+def _is_from_keras2(error: BaseException) -> bool:
+    text = str(error)
+    if isinstance(error, ImportError):
+        return bool(re.search(r"'(tensorflow\.(python\.)?)?keras[.']", text))
+    if isinstance(error, AttributeError):
+        owners = (getattr(kind, "__module__", "") for kind in (error.obj, *type(error.obj).__mro__))
+        of_keras = any(str(module).startswith(_KERAS) for module in owners)
+        return of_keras or "keras" in text.lower() or error.name in RENAMED_STRATEGY_METHODS
+    if isinstance(error, KeyError):
+        return error.args in (("acc",), ("val_acc",), ("lr",)) and "keras" in sys.modules
+    if isinstance(error, TypeError) and (called := re.match(r"(\w+)[\w.]*\(\) (got|takes)", text)):
+        modules = [one for name, one in list(sys.modules.items()) if name.startswith("keras.src")]
+        return any(called[1] in vars(module) for module in modules)
+    return isinstance(error, ValueError | TypeError | NotImplementedError) and bool(
+        _REFUSED_BY_KERAS_3.search(text)
+    )
