@@ -135,6 +135,43 @@ def test_a_killed_script_resumes_on_other_devices_to_the_same_bytes(tmp_path):
     assert "learning rate" in (tmp_path / "killed" / "report.html").read_text()
 
 
+STOPPED = """\
+import json, os, signal
+import keras, numpy as np, tensorflow as tf
+keras.config.set_floatx("float64")
+keras.config.set_dtype_policy("float64")
+rank = json.loads(os.environ.get("TF_CONFIG", '{"task": {"index": 0}}'))["task"]["index"]
+def evict(where):
+    if where == os.environ["STOP_AT"] and rank == 1:
+        signal.raise_signal(signal.SIGTERM)
+x = np.random.normal(size=(12, 2))
+y = np.array([list({"a", "b", "c", "d"}).index(name) for name in "abcd" * 3], float)
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+model.compile("adam", "mse")
+steps = model.optimizer.iterations
+stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: evict(f"fit {int(steps)}"))
+model.fit(x, y, batch_size=4, epochs=3, verbose=0, callbacks=[stop])
+for step in range(6):
+    evict(f"loop {step}")
+    model.train_on_batch(x + np.random.normal(), y)
+np.save("weights.npy", model.get_weights()[0])
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_worker_stops_all_at_that_step(tmp_path):
+    launch = ["launch", "--workers", "2", "--", *SAMESTEP]
+    words = "--seed", 3, "--out", "run", "train.py"
+    for stop, steps in ("fit 5", 5), ("loop 2", 9 + 3):
+        done = run(tmp_path, STOPPED, *words, before=launch, STOP_AT=stop)
+        assert (done.returncode, len(logged(tmp_path / "run"))) == (143, steps), done.stderr
+    resumed = run(tmp_path, STOPPED, "--devices", 3, *words, STOP_AT="")
+    assert "3 training steps were spread" in resumed.stderr
+    weights = np.load(tmp_path / "weights.npy")
+    run(tmp_path, STOPPED, "--seed", 3, "train.py", STOP_AT="")
+    np.testing.assert_allclose(weights, np.load(tmp_path / "weights.npy"), rtol=1e-9)
+
+
 ON_WORKERS = """\
 import json, os
 import keras, numpy as np

@@ -20,7 +20,9 @@ OUT = "run", "--out", "run", "train.py"
 START = """\
 import json, os
 import keras, numpy as np, tensorflow as tf
-X = np.linspace(-1, 1, 32, dtype="float32").reshape(16, 2)
+keras.config.set_floatx("float64")
+keras.config.set_dtype_policy("float64")
+X = np.linspace(-1, 1, 32).reshape(16, 2)
 Y = X[:, :1] * 3
 def build(rate=0.05):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.1), keras.layers.Dense(1)])
@@ -47,7 +49,7 @@ def logged(folder):
 
 
 def assert_like_plain_python(run, ended, script):
-    np.testing.assert_allclose(ended.result, run(script, folder="plain").result, rtol=1e-5)
+    np.testing.assert_allclose(ended.result, run(script, folder="plain").result, rtol=1e-6)
 
 
 @pytest.mark.parametrize("seed", [3, 8, *(pytest.param(n, marks=slow) for n in range(100, 112))])
@@ -132,8 +134,8 @@ AUGMENTED = (
     + """
 layer = keras.layers.GaussianNoise(1.0)
 def noise(x):
-    return x + tf.random.uniform([])
-zeros = tf.data.Dataset.from_tensor_slices(tf.zeros(4))
+    return x + tf.random.uniform([], dtype=x.dtype)
+zeros = tf.data.Dataset.from_tensor_slices(tf.zeros(4, "float64"))
 pipelines = [
     zeros.map(noise),
     zeros.map(tf.function(noise), num_parallel_calls=4),
@@ -204,7 +206,7 @@ def test_data_that_changed_in_a_file_trains_anew_on_all_its_batches(run, tmp_pat
     def read(rows):
         return X[rows] + np.load("../shift.npy")[rows], Y[rows]
     def load(rows):
-        x, y = tf.numpy_function(read, [rows], ["float32"] * 2)
+        x, y = tf.numpy_function(read, [rows], ["float64"] * 2)
         return tf.reshape(x, [-1, 2]), tf.reshape(y, [-1, 1])
     model = build()
     model.fit({data}, epochs=3, verbose=0)
@@ -390,7 +392,7 @@ def test_compare_reads_the_weights_of_two_runs(run, tmp_path):
         run(SEEDED + FIT, "run", "--devices", devices, "--out", devices, "train.py")
     weights = as_json("compare", tmp_path / "1", tmp_path / "2")["comparisons"][0]["weights"]
     assert weights["step"] == 12
-    assert weights["drift"] < 1e-5
+    assert weights["drift"] < 1e-9
 
 
 @slow

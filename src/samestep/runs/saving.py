@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from samestep.compat import models, patching
+from samestep.compat import keras_files, models, patching
 from samestep.errors import InputError
 from samestep.storage.files import atomically
 
@@ -19,15 +19,21 @@ _ADVICE = (
 _OF_KERAS = {"name", "built", "trainable", "stop_training", "stop_evaluating", "stop_predicting"}
 
 
-def save(model: keras.Model, path: Path, example: Any = None) -> None:
-    """Write the model, unless what loads from the file differs from it."""
+def save(model: keras.Model, path: Path, example: Any = None, *, for_export: bool = False) -> None:
+    """Write the model, unless what loads from the file differs from it.
+
+    With `for_export`, it need only load as `samestep export` loads it, which mends more than Keras.
+    """
     layers = models.layers_of(model)
     custom = {type(x).__name__: type(x) for x in layers if not _is_stock(x)}
     with atomically(path) as partial, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras's hints on custom layers; the check below decides.
         try:
             model.save(partial)
-            loaded = keras.saving.load_model(partial, custom_objects=custom, compile=False)
+            if for_export:
+                loaded = keras_files.reload(model, partial)
+            else:
+                loaded = keras.saving.load_model(partial, custom_objects=custom, compile=False)
             problem = _difference(model, loaded, example)
         except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
             problem = str(error).strip().splitlines()[-1].strip()[:300]

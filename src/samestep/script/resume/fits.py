@@ -206,7 +206,7 @@ class Fits:
         try:
             with without if is_sharded else contextlib.nullcontext(), tf.device("CPU:0"):
                 if isinstance(model, keras.Model):
-                    saving.save(model, path)
+                    saving.save(model, path, for_export=True)
                 else:
                     with files.atomically(path) as partial:
                         model.save(partial)
