@@ -32,6 +32,12 @@ def prepare_to_serve() -> None:
         os.environ[_ONEDNN] = "0"
 
 
+def hide_gpus() -> None:
+    """For a command that works on the CPU. TensorFlow would still take every GPU's memory."""
+    if "tensorflow" not in sys.modules:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def warn_if_too_late() -> None:
     """Say, once, that training on the CPU may be slower than it could be."""
     global _too_late

@@ -28,7 +28,7 @@ def ask(arguments: Sequence[str], environment: Mapping[str, str], seconds: float
     try:
         done = subprocess.run(
             command,
-            env={**environment, "TF_CPP_MIN_LOG_LEVEL": "0"},
+            env={"TF_FORCE_GPU_ALLOW_GROWTH": "true", **environment, "TF_CPP_MIN_LOG_LEVEL": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

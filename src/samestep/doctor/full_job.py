@@ -103,7 +103,7 @@ CHECKS: dict[str, Callable[[], tuple[bool, str]]] = {
 
 if __name__ == "__main__":
     split_a_single_gpu()
-    local.prepare(4)
+    local.prepare(None)
     if sys.argv[1] == "Equal bits":
         local.make_kernels_repeatable()
     # TF32's rounding would hide a fault that is smaller than it.

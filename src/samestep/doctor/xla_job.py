@@ -1,4 +1,4 @@
-"""Compile and run a small function with XLA on every device. It prints one line of JSON.
+"""Compile and run a small function with XLA on every free device. It prints one line of JSON.
 
 On a GPU this needs two files that TensorFlow does not look for until then: `ptxas`, to compile
 anything, and `libdevice`, for functions such as exp and sin.
@@ -9,8 +9,11 @@ import json
 import numpy as np
 import tensorflow as tf
 
+from samestep.cluster import devices
+
 
 def main() -> None:
+    devices.prepare(None)
     compiled = tf.function(lambda x: tf.exp(tf.sin(x)), jit_compile=True, autograph=False)
     values = np.linspace(-2, 2, 64, dtype=np.float32)
     gpus = tf.config.list_logical_devices("GPU")
