@@ -19,7 +19,7 @@ from samestep.errors import InputError, SamestepWarning
 _SPARE_CPUS = 8
 _THREADS = "TF_NUM_INTRAOP_THREADS"
 
-_counts: list[int | None] = []  # What has been asked for, until the devices are made.
+_asked: list[tuple[int | None, Topology]] = []  # Of each `prepare`, until the devices are made.
 
 
 def prepare(count: int | None, layout: Topology | None = None) -> None:
@@ -32,17 +32,19 @@ def prepare(count: int | None, layout: Topology | None = None) -> None:
         if not tf.config.get_visible_devices("GPU"):
             settings.warn_if_too_late()
         return
-    _counts.append(count)
+    _asked.append((count, layout or Topology()))
     startup.before_cuda_starts(gpus.insist)
-    startup.before_devices_are_made(functools.partial(_hide_other_gpus, layout or Topology()))
+    startup.before_devices_are_made(_hide_other_gpus)
     startup.before_devices_are_made(functools.partial(_split_the_cpu, count or 1))
 
 
-def _hide_other_gpus(layout: Topology) -> None:
+def _hide_other_gpus() -> None:
     """TensorFlow puts a context on every GPU that it sees, and takes all of its memory."""
-    if not _counts:
+    if not _asked:
         return
-    count = None if None in _counts else max(filter(None, _counts))
+    counts, layouts = zip(*_asked, strict=True)
+    count = None if None in counts else max(counts)
+    layout = max(layouts, key=lambda one: len(one.addresses))
     every, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
     ordinals = [every.index(gpu) for gpu in visible]
     is_chosen = visible != every or gpus.VISIBLE in os.environ
@@ -57,7 +59,7 @@ def _hide_other_gpus(layout: Topology) -> None:
     own = [every[ordinal] for ordinal in gpus.share(ordinals, busy, count, layout)]
     if own != visible:
         tf.config.set_visible_devices(own, "GPU")
-    _counts.clear()
+    _asked.clear()
 
 
 def gpu_uuids() -> list[str]:
