@@ -31,7 +31,7 @@ def register(app: typer.Typer) -> None:
 def run(
     script: Annotated[
         str,
-        typer.Argument(metavar="SCRIPT", help="A Python file, or with -m the name of a module."),
+        typer.Argument(metavar="SCRIPT", help="A script, a notebook, or with -m a module."),
     ],
     arguments: Annotated[
         list[str] | None,
@@ -59,6 +59,22 @@ def run(
     seed: Seed = None,
     virtual_devices: VirtualDevices = None,
     shard_optimizer: ShardOptimizer = False,
+    keras2: Annotated[
+        bool,
+        typer.Option(
+            "--keras2",
+            help="Run SCRIPT on Keras 2 (tf_keras), without first trying it on Keras 3.",
+            show_default="if it fails as it is",
+        ),
+    ] = False,
+    tf1: Annotated[
+        bool,
+        typer.Option(
+            "--tf1",
+            help="Run SCRIPT as TensorFlow 1 code, without first trying it as it is.",
+            show_default="if it fails as it is",
+        ),
+    ] = False,
     module: Annotated[
         bool, typer.Option("-m", "--module", help="Run SCRIPT as `python -m` would.")
     ] = False,
@@ -79,8 +95,11 @@ def run(
         "seed": seed,
         "fresh": fresh,
     }
+    dialect = "tf1" if tf1 else "keras2" if keras2 else ""
     try:
-        raise typer.Exit(launching.run(script, arguments or [], options, as_module=module))
+        raise typer.Exit(
+            launching.run(script, arguments or [], options, as_module=module, dialect=dialect)
+        )
     finally:
         if enabling := sys.modules.get("samestep.script.enabling"):
             enabling.close()

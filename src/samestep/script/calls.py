@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from samestep.cluster import topology
 from samestep.compat import scripts
 from samestep.script.functions import Function
 from samestep.script.resume.fits import Fits
@@ -30,7 +31,7 @@ class Functions:
     def __init__(self, session: Session, fits: Fits | None) -> None:
         """`fits` is None for a script without a run folder."""
         self._session, self._fits = session, fits
-        self._local = threading.local()
+        self._local, self._devices = threading.local(), threading.RLock()
         self._all: weakref.WeakSet[Function] = weakref.WeakSet()
 
     @contextlib.contextmanager
@@ -62,15 +63,39 @@ class Functions:
         self, function: Function, arguments: list[tf.Tensor], captured: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
         """The flat outputs, or None if TensorFlow is to run the function as it is."""
-        if self._fits is None:
-            return function(arguments, captured)
-        return self._fits.call(Call(function, arguments, captured))
+        # One call at a time has the devices. A step may be waiting for data from this call.
+        if not self._devices.acquire(blocking=function.trains):
+            self._session.count(trains=False, spread=False)
+            return None
+        try:
+            if self._fits is None:
+                return function(arguments, captured)
+            return self._fits.call(Call(function, arguments, captured))
+        finally:
+            self._devices.release()
+
+    def one_fit_at_a_time(self) -> contextlib.AbstractContextManager[Any]:
+        """A run folder keeps one job at a time, so calls of `fit` on other threads wait."""
+        return contextlib.nullcontext() if self._fits is None else self._devices
+
+    def _may_spread_on_a_thread(self, function: Function, calls: Calls | None) -> bool:
+        """Other calls there are likely to be a data loader's."""
+        if len(topology.from_environment().addresses) == 1:
+            return function.trains or (calls is not None and calls.kind == "test")
+        if function.trains:
+            self._session.count(trains=True, spread=False)
+            self._session.warn_of_one_device(
+                "workers could reach the steps of several threads in different orders",
+                "To spread it, train on the main thread.",
+            )
+        return False
 
     def call(
         self, stock: Any, concrete: Any, arguments: list[tf.Tensor], captured: list[tf.Tensor]
     ) -> Any:
-        # Other threads are an input pipeline's, or run the py_function of a step that is under way.
-        if not tf.executing_eagerly() or threading.current_thread() is not threading.main_thread():
+        # TensorFlow's own threads are a pipeline's, or run the py_function of a step under way.
+        thread = threading.current_thread()
+        if not tf.executing_eagerly() or thread.name.startswith("Dummy-"):
             return stock(concrete, arguments, captured)
         if getattr(self._local, "is_untouched", False):
             return stock(concrete, arguments, captured)
@@ -83,6 +108,8 @@ class Functions:
             )
         function: Function | None = getattr(concrete, _ATTRIBUTE)
         if function is None or scripts.is_taped([*arguments, *captured], concrete.variables):
+            return stock(concrete, arguments, captured)
+        if not (thread is threading.main_thread() or self._may_spread_on_a_thread(function, calls)):
             return stock(concrete, arguments, captured)
         self._all.add(function)
         outputs = self.run(function, arguments, captured)

@@ -21,6 +21,7 @@ from samestep.runs import seeds
 from samestep.runtime import copies
 from samestep.script import chief, look_ahead, one_device, strategies
 from samestep.script.calls import Functions
+from samestep.script.counts import counts
 from samestep.script.fitting import Fitting
 from samestep.script.journal import Journal
 from samestep.script.pipelines import Pipelines
@@ -97,7 +98,7 @@ def enable(
     session = Session(devices, virtual_devices, own_seeds)
     fits = _keep_a_run(session, folder, fresh) if folder else None
     _enabled_with, _session = settings, session
-    if own_seeds:
+    if own_seeds and not counts.is_child:
         session.say(f"the seed is {own_seeds.seed}, wherever the script sets none.")
 
     copies.watch_for_changes()

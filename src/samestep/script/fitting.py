@@ -69,7 +69,7 @@ class Fitting:
                 return stock(*args, **kwargs)
 
         def fit(stock: Any, *args: Any, **kwargs: Any) -> Any:
-            with progress.training():
+            with self.functions.one_fit_at_a_time(), progress.training():
                 return stock(*args, **kwargs)
 
         return [

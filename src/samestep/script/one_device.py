@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from samestep.compat import older_apis
 from samestep.compat.patching import Patch
 from samestep.script.session import Session
 
@@ -38,7 +39,7 @@ def patches(session: Session, is_unsaved: Callable[[], bool]) -> list[Patch]:
             differentiated.add(id(weights[0]))
         return stock(tape, target, sources, *args, **kwargs)
 
-    def session_run(stock: Any, self: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+    def note_fetches(fetches: Any) -> None:
         own = [x for x in tf.nest.flatten(fetches) if isinstance(x, tf.Operation | tf.Tensor)]
         for operation in (getattr(x, "op", x) for x in own):
             if operation not in updates:
@@ -50,8 +51,16 @@ def patches(session: Session, is_unsaved: Callable[[], bool]) -> list[Patch]:
                     "To spread it, write the step as a @tf.function, or use Keras's `fit`.",
                 )
                 break
+
+    def session_run(stock: Any, self: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+        note_fetches(fetches)
         return stock(self, fetches, *args, **kwargs)
 
+    def graph_function(stock: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        note_fetches(function.updates_op)
+        return stock(function, *args, **kwargs)
+
+    older_apis.around_keras_steps_in_a_session(graph_function)
     return [(tf.GradientTape, "gradient", gradient), (tf.compat.v1.Session, "run", session_run)]
 
 

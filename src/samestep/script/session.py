@@ -6,7 +6,6 @@ import multiprocessing.util
 import os
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from samestep.partition import placement
 from samestep.partition.placement import Placement
 from samestep.runs import signals
 from samestep.runs.seeds import Seeds
+from samestep.script.counts import counts
 
 
 class Session:
@@ -24,7 +24,6 @@ class Session:
         self, devices: int | None, virtual_devices: int | None, seeds: Seeds | None
     ) -> None:
         self._devices, self._virtual_devices, self.seeds = devices, virtual_devices, seeds
-        self._counts: Counter[tuple[bool, bool]] = Counter()  # By (trains, was spread).
         self._warned: set[str] = set()
         self.sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_chief, self.is_closing = topology.is_chief(), False
@@ -52,7 +51,7 @@ class Session:
         self.sharded_optimizers.add(optimizer)
 
     def count(self, *, trains: bool, spread: bool, steps: int = 1) -> None:
-        self._counts[trains, spread] += steps
+        counts.add(trains, spread, steps, self._size if counts.is_child else 0)
 
     def say(self, text: str) -> None:
         if self.is_chief:
@@ -75,18 +74,12 @@ class Session:
         ) > 1:
             self.warn_once(f"This runs on one device, because {reason}. {way_out}", operation)
 
+    @property
+    def _size(self) -> int:
+        return self.placement.mesh.size if "placement" in vars(self) else self._devices or 1
+
     def summary(self) -> str:
-        counts = self._counts
-        size = self.placement.mesh.size if "placement" in vars(self) else self._devices or 1
-        devices = f"{size} device{'s' * (size > 1)}"
-        spread, alone = counts[True, True], counts[True, False]
-        text = f"{spread:,} training steps were spread over {devices}, and {alone:,} were not."
-        if others := counts[False, True] + counts[False, False]:
-            text += (
-                f" Of {others:,} batches that were evaluated or predicted, "
-                f"{counts[False, True]:,} were spread."
-            )
-        return text
+        return counts.summary(self._size)
 
     def close(self) -> None:
         """Raises SamestepError if the last write to the run folder fails."""
@@ -95,7 +88,8 @@ class Session:
             try:
                 self.on_close()
             finally:
-                self.say(self.summary())
+                if not counts.is_child:
+                    self.say(self.summary())
 
     def close_at_exit(self) -> None:
         """A child of `multiprocessing` ends without calling what `atexit` has."""
