@@ -41,7 +41,7 @@ def rewrite(function: Function, seed: int, kernels: dict[int, KeptKernel]) -> No
         builder, node.xla = Builder(into), False
         position = builder.op("ReadVariableOp", counters[number], dtype=tf.int64)
         position.shape = ()
-        if _is_seeded(node) and not _has_a_key(node):
+        if _is_seeded(node) and not has_a_key(node):
             if number not in kernels:
                 kernels[number] = KeptKernel(node)
             end, *drawn = kernels[number].call(position, node.inputs, into)
@@ -65,7 +65,7 @@ def _is_seeded(node: Node) -> bool:
     return bool(node.attr("seed") or node.attr("seed2"))
 
 
-def _has_a_key(node: Node) -> bool:
+def has_a_key(node: Node) -> bool:
     """Whether its stand-in takes Philox's key and counter, and not a seed that it scrambles."""
     return node.operation.stateless is not None and node.op not in (
         "Multinomial",
@@ -79,7 +79,7 @@ def _blocks(builder: Builder, node: Node) -> Value:
     def apply(op: str, x: Value, y: int) -> Value:
         return builder.op(op, x, builder.constant(y, tf.int64))
 
-    if not _has_a_key(node):
+    if not has_a_key(node):
         return builder.constant(STRIDE, tf.int64)
     if node.op == "RandomShuffle":  # A word for each row but one. A block has four.
         shape = builder.op("Shape", node.inputs[0], out_type=tf.int64)
@@ -99,7 +99,7 @@ def _shape(builder: Builder, node: Node) -> Value:
 def _draw(builder: Builder, node: Node, position: Value, seed: Value, seed2: Value) -> Value:
     op, dtype, rest = node.operation.stateless, node.outputs[0].dtype, node.inputs[1:]
     assert op
-    if _has_a_key(node):
+    if has_a_key(node):
         key, counter = (
             builder.op("Bitcast", builder.op("Pack", words), type=tf.uint64)
             for words in ([seed], [position, seed2])

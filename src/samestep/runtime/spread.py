@@ -53,7 +53,7 @@ class Spread:
     ) -> None:
         self.placement, self.tuning = placement, choices
         self._concrete = concrete  # Also keeps alive the functions that its graph names.
-        self._seed = seed
+        self.seed = seed
         self._programs: dict[_Key, Program] = {}
         self._refusals: dict[_Key, CannotSplit] = {}
         self._kernels: dict[int, KeptKernel] = {}
@@ -102,7 +102,7 @@ class Spread:
         calls_python = any(node.operation.effect == "python" for node in graph.walk())
         if calls_python and len(placement.mesh.devices) > 1:
             host_calls.rewrite(graph, copies.refresher())
-        stateless.rewrite(graph, self._seed, self._kernels)
+        stateless.rewrite(graph, self.seed, self._kernels)
         recomputing.rewrite(graph)
         prune(graph)
         size = sum(1 for _ in graph.walk())

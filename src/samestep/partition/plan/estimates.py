@@ -86,7 +86,7 @@ class Estimate:
         shapes: Mapping[Value, Sequence[int | None]],
     ) -> "Estimate":
         for everything in (False, True):
-            counter = _Counter(record, placement, unused, rows, shapes, everything)
+            counter = Counting(record, placement, unused, rows, shapes, everything)
             estimate = counter.count(function, 1)
             if estimate.flops:
                 break
@@ -115,7 +115,7 @@ class Estimate:
 
 
 @dataclass
-class _Counter:
+class Counting:
     record: Record
     placement: Placement
     unused: Collection[Node]
@@ -155,14 +155,14 @@ class _Counter:
             return []
         if own.count == 1 or (node.op not in _KINDS and own.groups == own.count):
             return []
-        size = 0 if value.dtype in (tf.variant, tf.resource) else math.prod(self._shape(value))
+        size = 0 if value.dtype in (tf.variant, tf.resource) else math.prod(self.shape(value))
         with_caller = decision.to_host or value in self.record.arguments
         kind, cause = _KINDS.get(node.op, "sum"), decision.cause or "slices share batch statistics"
         return [Move(kind, cause, times * size * value.dtype.size, node, with_caller)]
 
     def _work(self, node: Node, times: float) -> Work:
         decision, cost = self.record.decisions[node], node.operation.cost
-        inputs, outputs = (list(map(self._shape, own)) for own in (node.inputs, node.outputs))
+        inputs, outputs = (list(map(self.shape, own)) for own in (node.inputs, node.outputs))
         flops = cost(inputs, outputs) if cost else max(map(math.prod, (*inputs, *outputs)))
         on_batch = any(self.record.facts[value].from_batch for value in node.inputs)
         shares, runs = self._shares(decision.runs), decision.runs
@@ -188,7 +188,7 @@ class _Counter:
         known = [f.contents.item() for f in limits if f.contents is not None and f.dims == ()]
         return min((n for n in map(self._number, known) if n >= 0), default=self.rows)
 
-    def _shape(self, value: Value) -> list[int]:
+    def shape(self, value: Value) -> list[int]:
         sizes = self.record.facts[value].dims
         return [self.rows] if sizes is None else [max(0, self._number(size)) for size in sizes]
 

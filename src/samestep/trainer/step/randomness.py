@@ -15,7 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import models, tracing
-from samestep.compat.patching import Override, Patch
+from samestep.compat.patching import Patch
+from samestep.passes import samplers
 from samestep.passes.stateless import hashed
 
 _WORDS_PER_BLOCK = 4
@@ -35,39 +36,8 @@ class Randomness:
         by_row = ("uniform", "normal", "truncated_normal", "randint", "categorical", "dropout")
         of_keras = {name: getattr(self, name) for name in by_row}
         of_keras["draw_seed"] = lambda _stock, seed: tf.stack(self._key(seed))
-        return [*models.keras_samplers(of_keras), *tracing.stateful_samplers(self._of_tensorflow())]
-
-    def _of_tensorflow(self) -> dict[str, Override]:
-        """Stateless stand-ins for the operations behind `tf.random`."""
-
-        def seed() -> tf.Tensor:
-            return tf.stack(self._key_of("tf.random", None))
-
-        def by_shape(draw: Callable[..., tf.Tensor]) -> Override:
-            return lambda _, shape, dtype, **__: draw(shape, seed(), dtype=dtype)
-
-        def with_parameter(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
-            return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
-
-        random = tf.random
-        return {
-            "random_uniform": by_shape(random.stateless_uniform),
-            "random_standard_normal": by_shape(random.stateless_normal),
-            "truncated_normal": by_shape(random.stateless_truncated_normal),
-            "random_uniform_int": lambda _, shape, low, high, **__: random.stateless_uniform(
-                shape, seed(), low, high, low.dtype
-            ),
-            "random_shuffle": lambda _, x, **__: random.experimental.stateless_shuffle(x, seed()),
-            "multinomial": lambda _, logits, count, output_dtype=tf.int64, **__: (
-                random.stateless_categorical(logits, count, seed(), output_dtype)
-            ),
-            "random_gamma": lambda _, shape, alpha, **__: random.stateless_gamma(
-                with_parameter(shape, alpha), seed(), alpha, dtype=alpha.dtype
-            ),
-            "random_poisson_v2": lambda _, shape, rate, dtype, **__: random.stateless_poisson(
-                with_parameter(shape, tf.convert_to_tensor(rate)), seed(), rate, dtype
-            ),
-        }
+        of_tensorflow = samplers.stateless(lambda _: tf.stack(self._key_of("tf.random", None)))
+        return [*models.keras_samplers(of_keras), *tracing.stateful_samplers(of_tensorflow)]
 
     def uniform(
         self,
