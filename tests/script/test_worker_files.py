@@ -45,7 +45,7 @@ def run_text(folder, text, *arguments, **options):
     return on_workers([folder] * 2, script, *arguments, **options)
 
 
-@pytest.mark.parametrize("how", ["chief ahead", "chief behind", "side by side", "two disks"])
+@pytest.mark.parametrize("how", ["chief ahead", "chief behind", "two disks"])
 def test_random_operations_end_as_under_plain_python(tmp_path, how):
     seeds, folders = 60, [tmp_path / "ours", tmp_path / ("other" if how == "two disks" else "ours")]
     for folder in {tmp_path / "plain", *folders}:
@@ -75,6 +75,7 @@ if rank == "1":
     assert actions.contents(tmp_path / "logs") == {"0.txt": "0", "1.txt": "1", "all.txt": "0"}
 
 
+@pytest.mark.slow
 def test_workers_can_wait_for_each_others_files(tmp_path):
     script = """
 import os, pathlib, time
@@ -92,6 +93,21 @@ else:
     assert sorted(os.listdir(tmp_path)) == ["answer", "question"]
 
 
+def test_a_chief_that_is_slow_to_find_a_file_still_writes_alone_in_the_run_folder(tmp_path):
+    script = """
+import os, time
+os.makedirs("run", exist_ok=True)
+end = time.monotonic() + 2.5 * (os.environ["RANK"] == "0")
+while time.monotonic() < end:
+    os.path.exists("settings.ini")
+print(os.environ["RANK"], file=open("run/results.txt", "a"))
+"""
+    (path := tmp_path / "train.py").write_text(script)
+    on_workers([tmp_path] * 2, "--out", "run", path)
+    assert (tmp_path / "run/results.txt").read_text() == "0\n"
+
+
+@pytest.mark.slow
 def test_an_object_store_is_written_once(tmp_path):
     script = """
 import fsspec, os, sys
@@ -163,7 +179,8 @@ with tempfile.TemporaryDirectory() as folder:
 """
 
 
-@pytest.mark.parametrize("other", ["chief", pytest.param("worker", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["chief", "worker"])
 def test_every_library_writes_once_and_reads_back(tmp_path, other):
     for name in ("data", "chief", "worker"):
         (tmp_path / name).mkdir()

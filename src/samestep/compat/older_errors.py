@@ -4,14 +4,17 @@ A dialect is what a script is run as: "" for as it is, "keras2" or "tf1".
 """
 
 import functools
+import importlib.util
 import re
 import sys
 import traceback
+from pathlib import Path
 
 from samestep.compat.older_apis import RENAMED_STRATEGY_METHODS
 
 _NEVER = (SyntaxError, NameError, SystemExit, KeyboardInterrupt, FileNotFoundError, MemoryError)
 _KERAS = ("keras.", "tf_keras.")
+_RESTORED = {"predict_classes", "predict_proba", "np_utils", "multi_gpu_model"}
 _ONLY_IN_TF1 = re.compile(
     "(supported|compatible|work) (with|when) eager execution"
     "|'int' object has no attribute 'value'"
@@ -25,7 +28,7 @@ _MISSING = (
 )
 _REFUSED_BY_KERAS_3 = re.compile(
     r"Keras 3|(filepath|filename|file format).*\.(keras|weights\.h5)|no longer supported"
-    "|not recognized|Unrecognized keyword|Could not (locate|deserialize)|is deprecated",
+    "|Could not (locate|deserialize)|is deprecated",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -44,9 +47,7 @@ def dialect_after(error: BaseException, dialect: str, *, or_maybe: bool) -> str:
 
 
 def involves_keras(error: BaseException) -> bool:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    in_keras = any(str(frame.f_globals.get("__name__")).startswith(_KERAS) for frame in frames)
-    return in_keras or "keras" in str(error).lower() or _is_from_keras2(error)
+    return _is_about_keras(error) or _is_from_keras2(error)
 
 
 def _is_from_tf1(error: BaseException) -> bool:
@@ -72,15 +73,38 @@ def _is_from_keras2(error: BaseException) -> bool:
     text = str(error)
     if isinstance(error, ImportError):
         return bool(re.search(r"'(tensorflow\.(python\.)?)?keras[.']", text))
-    if isinstance(error, AttributeError):
-        owners = (getattr(kind, "__module__", "") for kind in (error.obj, *type(error.obj).__mro__))
-        of_keras = any(str(module).startswith(_KERAS) for module in owners)
-        return of_keras or "keras" in text.lower() or error.name in RENAMED_STRATEGY_METHODS
     if isinstance(error, KeyError):
         return error.args in (("acc",), ("val_acc",), ("lr",)) and "keras" in sys.modules
-    if isinstance(error, TypeError) and (called := re.match(r"(\w+)[\w.]*\(\) (got|takes)", text)):
-        modules = [one for name, one in list(sys.modules.items()) if name.startswith("keras.src")]
-        return any(called[1] in vars(module) for module in modules)
-    return isinstance(error, ValueError | TypeError | NotImplementedError) and bool(
-        _REFUSED_BY_KERAS_3.search(text)
-    )
+    if getattr(error, "name", None) in RENAMED_STRATEGY_METHODS:
+        return True
+    if isinstance(error, AttributeError):
+        return _is_about_keras(error) and _keras2_knows(re.findall(r"attribute '(\w+)'", text))
+    if re.search("unexpected keyword|not recognized|Unrecognized keyword", text):
+        return _is_about_keras(error) and _keras2_knows(re.findall(r"'(\w+)'(?=:|$|\. )", text))
+    is_refusal = isinstance(error, ValueError | TypeError | NotImplementedError)
+    return is_refusal and bool(_REFUSED_BY_KERAS_3.search(text))
+
+
+def _is_about_keras(error: BaseException) -> bool:
+    """A wrong attribute or argument is raised in the script's own frame."""
+    modules = [
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    if isinstance(error, AttributeError):
+        modules += [kind.__module__ for kind in type(error.obj).__mro__]
+    elif isinstance(error, TypeError) and (called := re.match(r"(\w+)[\w.]*\(\) ", str(error))):
+        loaded = [(name, one) for name, one in list(sys.modules.items()) if name.startswith(_KERAS)]
+        modules += [name for name, one in loaded if called[1] in getattr(one, "__dict__", ())]
+    return any(str(name).startswith(_KERAS) for name in modules) or "keras" in str(error).lower()
+
+
+def _keras2_knows(names: list[str]) -> bool:
+    """False for a slip of the pen, which no version has. It reads the source, and imports none."""
+    spec = importlib.util.find_spec("tf_keras")
+    if spec is None or not spec.origin or not (unknown := set(names) - _RESTORED):
+        return True
+    for file in Path(spec.origin).parent.rglob("*.py"):
+        unknown -= set(re.findall(r"\w+", file.read_text("utf-8")))
+        if not unknown:
+            return True
+    return False

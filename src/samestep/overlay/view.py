@@ -115,7 +115,7 @@ class Overlay:
         return None if self._is_own(name) else name
 
     def _resolve(self, path: str, follow: bool, links: int) -> str:
-        if path.startswith(_SYSTEM) and not path.startswith("/dev/shm/"):
+        if path.startswith(_SYSTEM):
             return path
         parts = [part for part in path.split(os.sep) if part not in ("", ".")]
         name = os.sep

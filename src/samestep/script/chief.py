@@ -4,7 +4,7 @@ import atexit
 import os
 import subprocess
 import tempfile
-from pathlib import Path
+import time
 from typing import Any
 
 from samestep.cluster import handshake, topology
@@ -17,21 +17,22 @@ _TEMPORARY = ("mkstemp", "mkdtemp", "NamedTemporaryFile", "TemporaryFile")
 _files: file_roles.Member | None = None
 
 
-def write_files_once(run_folder: Path | None) -> None:
+def write_files_once(*_: object) -> None:
     """Every worker calls it, and waits for the others. It does not import TensorFlow."""
     global _files
     layout = topology.from_environment()
     if _files is not None or len(layout.addresses) == 1:
         return
-    own = [os.path.realpath(run_folder)] if run_folder else []
     role = file_roles.Worker if layout.rank else file_roles.Chief
-    files = _files = role(handshake.connect(layout), own)
+    files = _files = role(handshake.connect(layout))
     atexit.register(close)
     isolation.install(files)
     patching.install_under_every_name((tempfile, name, _for("temporary")) for name in _TEMPORARY)
     patching.wrap(subprocess.Popen, "__init__", files.start_program)
     patching.wrap(os, "system", files.start_program)
-    if layout.rank:
+    if isinstance(files, file_roles.Chief):
+        patching.install_under_every_name([(time, "sleep", files.sleep)])
+    else:
         for package in ("tensorflow", "keras", "tf_keras"):
             patching.after_import(package, _leave_to_the_chief)
 

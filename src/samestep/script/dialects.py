@@ -40,7 +40,7 @@ class Try:
     def fail(self, error: Exception, described: str, steps: int) -> str:
         """Start the next try, or else return what to show: the failure that came furthest."""
         frames = callers.users(traceback.extract_tb(error.__traceback__))
-        progress = [steps, *(frame.lineno or 0 for frame in frames)]
+        progress = [[steps], *([_cell(one.filename), one.lineno or 0] for one in frames)]
         # Training is done again only for an error that is known to come from the version.
         maybe = not steps and isinstance(error, _MAYBE) and older_errors.involves_keras(error)
         following = ""
@@ -87,6 +87,11 @@ class Try:
         state["text"] = state["text"][-20_000:]  # An environment variable holds 128 KiB.
         environment = self._environment | {_EARLIER: json.dumps(state, ensure_ascii=False)}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def _cell(file: str) -> int:
+    number = file.rpartition("#")[2]
+    return int(number) if number.isdecimal() else 0
 
 
 def _is_our_command() -> bool:

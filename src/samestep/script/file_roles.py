@@ -17,6 +17,7 @@ import stat
 import tempfile
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ from samestep.overlay.view import Layer, Overlay
 from samestep.script import news
 from samestep.script.news import Message
 
+_KEEPERS = ("samestep.runs.", "samestep.storage.", "samestep.report.")
 _TICK_SECONDS = 0.05
 _LARGEST_COPY = 2**30  # A data set may be opened for writing, as `np.memmap` does, and only read.
 _SECONDS_TO_FINISH_READING = 2
@@ -40,8 +42,8 @@ _POLLING_LOOKS, _POLLING_SECONDS = 4, 0.5
 class Member(Overlay):
     """What the chief and the other workers do alike."""
 
-    def __init__(self, scratch: str, own: list[str]) -> None:
-        super().__init__(os.path.join(scratch, "changes"), [scratch, *own])
+    def __init__(self, scratch: str) -> None:
+        super().__init__(os.path.join(scratch, "changes"), [scratch])
         self.scratch, self._process = scratch, os.getpid()
         self._looks: dict[Any, tuple[int, float]] = {}
         self._looks_since = 0
@@ -77,11 +79,16 @@ class Member(Overlay):
         """A script that keeps looking for a file is waiting for another worker to write it."""
         if self._looks_since != meetings.ended:
             self._looks, self._looks_since = {}, meetings.ended
-        count, last = self._looks.get(path, (0, 0.0))
-        if (now := time.monotonic()) - last > _POLLING_SECONDS:
-            self._looks[path] = count + 1, now
+        key = path if isinstance(path, int) else os.fspath(path)
+        count, last = self._looks.get(key, (0, 0.0))
+        now = time.monotonic()
+        if now - last > _POLLING_SECONDS and self.may_have_waited_since(last):
+            self._looks[key] = count + 1, now
             if count + 1 >= _POLLING_LOOKS:
                 self.on_polling()
+
+    def may_have_waited_since(self, moment: float) -> bool:
+        return True
 
     def before_change(self, names: list[str], removing: bool) -> None:
         self._looks = {}
@@ -91,13 +98,13 @@ class Member(Overlay):
 
 
 class Chief(Member):
-    def __init__(self, lines: Lines, own: list[str]) -> None:
-        super().__init__(os.devnull, own)
+    def __init__(self, lines: Lines) -> None:
+        super().__init__(os.devnull)
         self.layers = []
         self._sender, self._sending = news.Sender(lines), threading.RLock()
         self._told: set[tuple[str, bool]] = set()
         self._disks: set[int] = set()
-        self._closed = threading.Event()
+        self._closed, self._slept_at = threading.Event(), 0.0
         threading.Thread(target=self._tell_progress, name="samestep-news", daemon=True).start()
 
     def _send(self, **message: Any) -> None:
@@ -127,7 +134,7 @@ class Chief(Member):
         super().before_change(names, removing)
         if view.thread.purpose == "temporary":
             self.own.update(names)
-        elif not self.is_forked:
+        elif not (self.is_forked or _is_samesteps_own()):
             with self._sending:
                 if new := [name for name in names if (name, removing) not in self._told]:
                     self._told.update((name, removing) for name in new)
@@ -150,11 +157,20 @@ class Chief(Member):
         return disk
 
     def after_making(self, folder: str) -> None:
-        if view.thread.purpose != "temporary":
+        if view.thread.purpose != "temporary" and not _is_samesteps_own():
             self.pass_together(folder)
 
     def pass_together(self, milestone: str) -> None:
         self._send(milestone=milestone)
+
+    def sleep(self, stock: Any, seconds: float) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._slept_at = time.monotonic()
+        stock(seconds)
+
+    def may_have_waited_since(self, moment: float) -> bool:
+        """Libraries look for the same file again and again too, but do not sleep in between."""
+        return self._slept_at >= moment
 
     def on_polling(self) -> None:
         self._send(polling=True)
@@ -167,8 +183,8 @@ class Chief(Member):
 
 
 class Worker(Member):
-    def __init__(self, lines: Lines, own: list[str]) -> None:
-        super().__init__(os.path.realpath(tempfile.mkdtemp(prefix="samestep-worker-")), own)
+    def __init__(self, lines: Lines) -> None:
+        super().__init__(os.path.realpath(tempfile.mkdtemp(prefix="samestep-worker-")))
         self._heard = threading.Condition()
         self._shares: dict[int | None, bool] = {None: True}  # By the chief's number for the disk.
         self._chiefs: set[str] = set()  # The files that the chief writes for this worker.
@@ -297,7 +313,7 @@ class Worker(Member):
                 return True
             self.own.add(name)
             return False
-        if parent not in self._my_folders:
+        if parent not in self._my_folders and not _is_samesteps_own():
             self._wait_for_the_chief(lambda: name in self._chiefs or name in self._mine)
         if name in self._chiefs and not (keep and _is_too_large(name)):
             self._wrote_in = meetings.ended
@@ -323,6 +339,12 @@ class Worker(Member):
         if not self.is_forked:
             news.hang_up(self._line)
             view.unhooked(shutil.rmtree)(self.scratch, ignore_errors=True)
+
+
+def _is_samesteps_own() -> bool:
+    """Whether the file is one of a run folder's, which no other worker writes or reads."""
+    frames = traceback.walk_stack(None)
+    return any(str(frame.f_globals.get("__name__")).startswith(_KEEPERS) for frame, _ in frames)
 
 
 def _is_too_large(name: str) -> bool:

@@ -52,7 +52,7 @@ def run(
     if not as_module and not Path(script).exists():
         raise InputError(f"{script} does not exist. Give the path of a script or a notebook.")
     options = {**options, "directory": options["directory"] and options["directory"].absolute()}
-    chief.write_files_once(options["directory"])
+    chief.write_files_once()
     attempt = dialects.Try(dialect, options["directory"])
     _enable_on_import(options, attempt.dialect)
     try:
