@@ -41,7 +41,7 @@ def descended(slope):
     ("how", "options"),
     [
         ("spawn", []),
-        ("threads", []),
+        pytest.param("threads", [], marks=pytest.mark.slow),
         pytest.param("fork", [], marks=pytest.mark.slow),
         pytest.param("threads", ["--out", "run"], marks=pytest.mark.slow),
         pytest.param("spawn", ["--out", "run"], marks=pytest.mark.slow),

@@ -154,6 +154,7 @@ print(seen)
 """  # noqa: E501
 
 
+@pytest.mark.slow
 def test_contribs_loss_scale_keeps_its_settings_and_what_is_gone_is_named(tmp_path):
     done = run(tmp_path, LOSS_SCALE, "--tf1")
     scales, weights = np.transpose(result(done))

@@ -15,9 +15,16 @@ from overlay import actions
 
 from samestep.storage import remote
 
+MOUNT = ["unshare", "-m", "sh", "-c", 'mount --bind . "$0" && cd "$0" && exec "$@"']
 
-def on_workers(folders, *arguments, codes=None):
-    """What each worker printed."""
+
+def can_mount(folder):
+    command = [*MOUNT, folder, "true"]
+    return shutil.which("unshare") and not subprocess.run(command, capture_output=True).returncode
+
+
+def on_workers(folders, *arguments, codes=None, mounted=False):
+    """What each worker printed. If `mounted`, each has its folder at the chief's path."""
     with contextlib.ExitStack() as stack:
         ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in folders]
         cluster = {"worker": [f"127.0.0.1:{port.getsockname()[1]}" for port in ports]}
@@ -25,8 +32,9 @@ def on_workers(folders, *arguments, codes=None):
         workers = []
         for rank, folder in enumerate(folders):
             config = {"cluster": cluster, "task": {"type": "worker", "index": rank}}
+            front = [*MOUNT, folders[0]] if mounted else []
             worker = subprocess.Popen(
-                [sys.executable, "-m", "samestep", "run", *map(str, arguments)],
+                [*front, sys.executable, "-m", "samestep", "run", *map(str, arguments)],
                 cwd=folder,
                 env=os.environ | {"TF_CONFIG": json.dumps(config), "RANK": str(rank)},
                 stdout=subprocess.PIPE,
@@ -53,7 +61,8 @@ def test_random_operations_end_as_under_plain_python(tmp_path, how):
     command = [sys.executable, actions.__file__, str(seeds)]
     plain = json.loads(subprocess.check_output(command, cwd=tmp_path / "plain"))
     late = {"chief ahead": 1, "chief behind": 0}.get(how)
-    for text in on_workers(folders, actions.__file__, seeds, late):
+    mounted = how == "two disks" and can_mount(tmp_path)
+    for text in on_workers(folders, actions.__file__, seeds, late, mounted=mounted):
         seen = json.loads(text.splitlines()[0])
         assert [seed for seed in range(seeds) if seen[seed] != plain[seed]] == []
     for folder in folders:
@@ -188,7 +197,11 @@ def test_every_library_writes_once_and_reads_back(tmp_path, other):
         (tmp_path / f"data/{number}.txt").write_text(str(number))
     archive = shutil.make_archive(str(tmp_path / "data"), "gztar", tmp_path / "data")
     (tmp_path / "train.py").write_text(LIBRARIES)
-    printed = on_workers([tmp_path / "chief", tmp_path / other], tmp_path / "train.py", archive)
+    folders, mounted = (
+        [tmp_path / "chief", tmp_path / other],
+        other != "chief" and can_mount(tmp_path),
+    )
+    printed = on_workers(folders, tmp_path / "train.py", archive, mounted=mounted)
     assert "4 training steps were spread over 2 devices" in printed[0]
     assert "Epoch" in printed[0] and "Epoch" not in printed[1]
     out = tmp_path / "chief/out"
