@@ -3,13 +3,13 @@
 import ast
 import functools
 import io
-import json
 import re
 import tokenize
 from pathlib import Path
 
 from samestep.check.evidence import Place
 from samestep.errors import InputError
+from samestep.formats.notebooks import code_cells, read_text
 
 _CELL = re.compile(r"(.*\.ipynb)#(\d+)", re.DOTALL | re.IGNORECASE)
 _PYTHON_CELL_MAGICS = {"time", "timeit", "capture", "prun"}
@@ -26,39 +26,7 @@ def units(path: Path) -> dict[str, str]:
     """The Python to run, in order, by file name: the script itself or a notebook's code cells."""
     if path.suffix.lower() != ".ipynb":
         return {str(path): read_text(path)}
-    return {f"{path}#{number}": _plain_python(cell) for number, cell in _cells(path).items()}
-
-
-def read_text(path: Path) -> str:
-    """Decoded as Python decodes source files. Notebooks are UTF-8, which is its default."""
-    try:
-        with tokenize.open(path) as file:
-            text = file.read()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except (SyntaxError, UnicodeDecodeError):
-        text = None
-    if text is None or "\0" in text:
-        raise InputError(
-            f"{path} is not text that Python can read. Give a script or an .ipynb notebook that "
-            "is saved as UTF-8."
-        )
-    return text
-
-
-def _cells(path: Path) -> dict[int, str]:
-    text = read_text(path)
-    try:
-        return {
-            number: "".join(cell["source"]).replace("\r\n", "\n")
-            for number, cell in enumerate(json.loads(text)["cells"], 1)
-            if cell["cell_type"] == "code"
-        }
-    except (ValueError, KeyError, TypeError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InputError(
-            f"{path} is not a version 4 notebook ({cause}). Open it in Jupyter and save it again."
-        ) from None
+    return {f"{path}#{number}": _plain_python(cell) for number, cell in code_cells(path).items()}
 
 
 def _plain_python(cell: str) -> str:
@@ -103,7 +71,7 @@ class Source:
     def __init__(self, file: str) -> None:
         path, cell = split(file)
         try:
-            text = read_text(Path(path)) if cell is None else _cells(Path(path)).get(cell, "")
+            text = read_text(Path(path)) if cell is None else code_cells(Path(path)).get(cell, "")
         except InputError:
             text = ""
         self._lines = text.split("\n")
