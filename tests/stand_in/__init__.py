@@ -57,6 +57,7 @@ def environment(folder, *, nccl=True):
         "LD_LIBRARY_PATH": f"{folder}:{folder}/nccl" if nccl else str(folder),
         "PATH": f"{_NVCC / 'bin'}:{os.environ['PATH']}",
         "XLA_FLAGS": " ".join(f"--xla_gpu_{flag}" for flag in xla),
+        "SAMESTEP_VERIFY": "0",  # It compares numbers.
         "TF_CUDNN_USE_AUTOTUNE": "0",
         # New memory for each tensor, so that a kernel's result is zeros, and not what lay there.
         "TF_GPU_ALLOCATOR": "cuda_malloc",

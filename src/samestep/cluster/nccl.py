@@ -22,6 +22,14 @@ _INTERFACE = "NCCL_SOCKET_IFNAME"
 _LOOPBACK = "=lo"  # Without the "=", a name is a prefix.
 
 
+def will_be_used() -> bool:
+    """By this worker, if the others can use it too. The runtime need not have started."""
+    if nvidia.driver() is None or not (visible := tf.config.get_visible_devices("GPU")):
+        return False
+    whole = all(len(tf.config.get_logical_device_configuration(gpu) or []) < 2 for gpu in visible)
+    return whole and settings.allows_nccl() and not is_missing()
+
+
 def is_missing() -> bool:
     """TensorFlow loads it at the first collective, which is too late to choose another way."""
     if nvidia.driver() is None:  # GPUs of other makers bring their own library.

@@ -14,7 +14,16 @@ import numpy as np
 import tensorflow as tf
 
 from samestep import errors
-from samestep.cluster import devices, handshake, meetings, network, settings, topology, watchdog
+from samestep.cluster import (
+    devices,
+    handshake,
+    meetings,
+    nccl,
+    network,
+    settings,
+    topology,
+    watchdog,
+)
 from samestep.cluster.collectives import Group
 from samestep.cluster.topology import Topology
 from samestep.compat import coordination, server_socket, startup
@@ -129,7 +138,8 @@ def start_server(layout: Topology) -> None:
     where, is_open = network.of(layout), settings.network() == "open"
     if not is_open and not server_socket.is_possible():
         raise network.cannot_be_closed()
-    _refuse_shared_gpus(layout, handshake.gather(devices.gpu_uuids(), layout))
+    answers = handshake.gather([devices.gpu_uuids(), nccl.will_be_used()], layout)
+    _refuse_shared_gpus(layout, [uuids for uuids, _ in answers])
     # gRPC would send the workers' traffic to the proxy that $http_proxy names.
     options = [os.environ.get("TF_GRPC_DEFAULT_OPTIONS"), "grpc.enable_http_proxy=0"]
     os.environ["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, options))
@@ -144,6 +154,7 @@ def start_server(layout: Topology) -> None:
             coordination.start_server(
                 addresses,
                 layout.rank,
+                nccl=all(uses_nccl for _, uses_nccl in answers),
                 join_seconds=settings.timeout(),
                 silence_seconds=min(SILENCE_SECONDS, settings.timeout()),
             )

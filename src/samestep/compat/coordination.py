@@ -11,14 +11,17 @@ _CHIEF = "/job:worker/replica:0/task:0"
 
 
 def start_server(
-    addresses: Sequence[str], rank: int, *, join_seconds: float, silence_seconds: float
+    addresses: Sequence[str], rank: int, *, nccl: bool, join_seconds: float, silence_seconds: float
 ) -> None:
     """Start the runtime as one of several workers, as MultiWorkerMirroredStrategy would.
 
     It waits `join_seconds` for the others. After that, none may be silent for `silence_seconds`.
     """
     runtime = context.context()
-    runtime.configure_collective_ops(_CHIEF, device_filters=(f"/job:worker/task:{rank}",))
+    # The chief is not told of a collective's own wish for NCCL, and knows no other reduce-scatter.
+    runtime.configure_collective_ops(
+        _CHIEF, use_nccl_communication=nccl, device_filters=(f"/job:worker/task:{rank}",)
+    )
     runtime.configure_coordination_service(
         service_type="standalone",
         service_leader=_CHIEF,
