@@ -22,6 +22,7 @@ from samestep.cli import (
     serve,
     startup,
     train,
+    verify,
 )
 from samestep.errors import InputError, SamestepError, SamestepWarning
 from samestep.storage import working_copy
@@ -38,6 +39,7 @@ def build_app() -> typer.Typer:
     app.callback()(_options)
     for command in (
         run,
+        verify,
         demo,
         train,
         evaluate,

@@ -43,7 +43,7 @@ def patches(session: Session, is_unsaved: Callable[[], bool]) -> list[Patch]:
         own = [x for x in tf.nest.flatten(fetches) if isinstance(x, tf.Operation | tf.Tensor)]
         for operation in (getattr(x, "op", x) for x in own):
             if operation not in updates:
-                updates[operation] = _needs_gradients(operation)
+                updates[operation] = needs_gradients(operation)
             if updates[operation]:
                 session.count(trains=True, spread=False)
                 session.warn_of_one_device(
@@ -64,7 +64,7 @@ def patches(session: Session, is_unsaved: Callable[[], bool]) -> list[Patch]:
     return [(tf.GradientTape, "gradient", gradient), (tf.compat.v1.Session, "run", session_run)]
 
 
-def _needs_gradients(operation: tf.Operation) -> bool:
+def needs_gradients(operation: tf.Operation) -> bool:
     seen, pending = set(), [operation]
     while pending:
         if (current := pending.pop()) not in seen:

@@ -10,11 +10,11 @@ import tensorflow as tf
 from samestep.cluster import devices as local
 from samestep.cluster import workers
 from samestep.errors import InputError
+from samestep.report.drift import EPSILONS, distances, drift
 from samestep.trainer.job.building import Models
 from samestep.trainer.trainer import Trainer
 
 TOLERANCE = 1e-9
-_EPSILONS = {"float32": 2.0**-23, "mixed_float16": 2.0**-10, "mixed_bfloat16": 2.0**-7}
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,11 @@ def verify(
         weights = model.weights
 
     start, one, _, many = runs
-    if not _squares(start, one).any():
+    if not distances(start, one).any():
         raise InputError(f"The weights did not move in {steps} steps. Raise `steps`.")
-    worst = model.weights[int(_squares(one, many).argmax())].path
-    tolerance = TOLERANCE if precision == "float64" else _EPSILONS[precision] ** 0.5
+    worst = model.weights[int(distances(one, many).argmax())].path
+    epsilon = EPSILONS[precision.removeprefix("mixed_")]
+    tolerance = TOLERANCE if precision == "float64" else epsilon**0.5
     tolerance = 0 if own_precision and arguments.get("virtual_devices") else tolerance
     return Verification(drift(start, one, many), devices, steps, worst, tolerance)
 
@@ -104,11 +105,3 @@ def _require_new_weights(weights: list[Any], earlier: list[Any], precision: str)
                 "`verify` trains twice from the same start, in its own precision, so that function "
                 "must build or load a new model each time: model=build_model"
             )
-
-
-def drift(start: list[np.ndarray], one: list[np.ndarray], many: list[np.ndarray]) -> float:
-    return float(np.sqrt(_squares(one, many).sum() / _squares(start, one).sum()))
-
-
-def _squares(first: list[np.ndarray], second: list[np.ndarray]) -> np.ndarray:
-    return np.array([np.sum((b - a) ** 2) for a, b in zip(first, second, strict=True)])

@@ -1,0 +1,1 @@
+"""`samestep verify`: a script's first steps under plain Python and under samestep, compared."""
