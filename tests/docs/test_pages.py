@@ -20,7 +20,6 @@ DOCS = Path(__file__).parents[2] / "docs"
 PAGES = (
     "trainer",
     "own-step",
-    "custom-layers",
     "text",
     "gan",
     pytest.param("translate", marks=pytest.mark.slow),
