@@ -44,11 +44,11 @@ class Copies:
         value, spec = read(handle), runtime.variable_spec(handle)
         for device in devices:
             if device not in self.variables:
+                # A variable that is about to get its first value holds no entries yet.
+                fits = spec is not None and spec.shape.is_compatible_with(value.shape)
+                shape = spec.shape if spec and fits else tf.TensorShape(None)
                 with tf.device(device):
-                    copy = tf.Variable(
-                        tf.identity(value), False, shape=spec.shape if spec else None
-                    )
-                self.variables[device] = copy
+                    self.variables[device] = tf.Variable(tf.identity(value), False, shape=shape)
             elif device not in self.current:
                 tf.raw_ops.AssignVariableOp(resource=self.variables[device].handle, value=value)
         self.current = frozenset() if self.volatile else self.current.union(devices)
