@@ -36,6 +36,12 @@ FormatOption = Annotated[
 ]
 
 
+def load_for_devices(module: str, devices: int | None) -> ModuleType:
+    """As `load`. TensorFlow will then take just that many free GPUs, whatever starts it."""
+    load("samestep.cluster.devices").prepare(devices)
+    return load(module)
+
+
 def load(module: str) -> ModuleType:
     """Import a module that needs TensorFlow, quietly."""
     start_tensorflow()

@@ -38,11 +38,11 @@ def evaluate(
     """
     if file := models.own_model(model):
         given = models.own_options(columns=columns, devices=devices, **options)
-        own = console.load("samestep.recipes.own_model")
+        own = console.load_for_devices("samestep.recipes.own_model", devices)
         figures = own.evaluate(file, data, modules or [], encoding=encoding, **given)
     else:
         models.refuse_for_recipes(module=modules, columns=columns)
-        run = console.load("samestep.recipes.run").Run.open(model)
+        run = console.load_for_devices("samestep.recipes.run", devices).Run.open(model)
         given = signatures.given_options(run.recipe, "evaluate", options)
         recipe = recipes.module(run.recipe, "recipe")
         figures = recipe.evaluate(run, data, devices, encoding, **given)

@@ -7,7 +7,7 @@ import typer
 
 from samestep import arguments
 from samestep.cli import models
-from samestep.cluster.settings import prepare_to_serve
+from samestep.cluster.settings import hide_gpus, prepare_to_serve
 
 
 def register(app: typer.Typer) -> None:
@@ -44,5 +44,6 @@ def export(
 ) -> None:
     """Export a trained model as a SavedModel for TensorFlow Serving, and check its outputs."""
     prepare_to_serve()
+    hide_gpus()
     exported = models.export(model, model_dir, name, modules, example)
     print(exported.path if quiet else exported)

@@ -40,11 +40,11 @@ def predict(
     """Classify, translate or generate with a trained model."""
     if file := models.own_model(model):
         given = models.own_options(columns=columns, devices=devices, **options)
-        own = console.load("samestep.recipes.own_model")
+        own = console.load_for_devices("samestep.recipes.own_model", devices)
         results = own.predict(file, inputs or [], modules or [], encoding=encoding, **given)
     else:
         models.refuse_for_recipes(module=modules, columns=columns)
-        run = console.load("samestep.recipes.run").Run.open(model)
+        run = console.load_for_devices("samestep.recipes.run", devices).Run.open(model)
         given = signatures.given_options(run.recipe, "predict", options)
         recipe = recipes.module(run.recipe, "recipe")
         results = recipe.predict(run, inputs or [], devices, encoding, **given)
