@@ -82,7 +82,8 @@ def _differences(
     yield Difference(step + 1, kind, "", _share(np.linalg.norm(measured), total), total_noise)
 
     # One number may by chance not move in a few nudged runs, so the others speak for it too.
-    pooled = spread * _SMALLEST_SHARE if kind == "loss" else total_noise
+    typical = np.median(noise[sizes > 0] / sizes[sizes > 0]) if total else 0.0
+    pooled = spread * _SMALLEST_SHARE if kind == "loss" else typical
     allowed = _MARGIN * np.fmax(noise, pooled * sizes)
     allowed += PRECISIONS[plain.precision].floor * np.maximum(sizes, _SMALLEST_SHARE * total)
     if kind in KINDS[2:]:  # Each update is rounded to the weight's own last place.

@@ -59,8 +59,7 @@ def verify(request: Request, announce: Callable[[str], None] = lambda _: None) -
     if ours.was_cut_off:
         return verdict("unknown", f"Could not tell: under samestep, the script {ours.failure}.")
     if len(ours.steps) != len(plain.steps) and (ours.failure or not ours.steps):
-        sentence = f"NOT the same: under samestep the script {_ending(ours)}, and under plain "
-        return verdict("different", f"{sentence}Python it {_ending(plain)}.", ours.output)
+        return verdict("different", _endings(plain, ours), ours.output)
 
     nudged = nudged_pair(1)
     if (found := compare(plain, ours, nudged)).faults:
@@ -71,7 +70,8 @@ def verify(request: Request, announce: Callable[[str], None] = lambda _: None) -
         return verdict("unknown", sentence, broken[0].output)
     if not found.steps:
         return verdict("unknown", "Could not tell: only one run's first step overflowed float16.")
-    if any(one.step == 1 and one.rounding > _SUSPICIOUS for one in found.totals):
+    # The loss and the gradients, or in a session the weights. Adam magnifies rounding in the rest.
+    if any(one.step == 1 and one.rounding > _SUSPICIOUS for one in found.totals[:2]):
         again = compare(plain, run_plainly("under plain Python again"), [])
         if not again.steps or any(
             x.step == 1 and x.samestep > _SUSPICIOUS / 2 for x in again.totals
@@ -83,13 +83,16 @@ def verify(request: Request, announce: Callable[[str], None] = lambda _: None) -
             )
     if found.faults:
         return verdict("different", _difference(found.faults))
-    if len(ours.steps) != len(plain.steps):
-        sentence = f"NOT the same: under samestep the script {_ending(ours)}, and under plain "
-        return verdict("different", f"{sentence}Python it {_ending(plain)}.")
-    if ours.failure and not plain.failure:
-        sentence = f"NOT the same: only under samestep, the script {_ending(ours)}."
-        return verdict("different", sentence, ours.output)
-    return verdict("same", _sameness(found), plain.output)
+    if len(ours.steps) != len(plain.steps) or bool(ours.failure) != bool(plain.failure):
+        return verdict("different", _endings(plain, ours), ours.output or plain.output)
+    return verdict("same", _sameness(found, plain.precision), plain.output)
+
+
+def _endings(plain: Record, ours: Record) -> str:
+    return (
+        f"NOT the same: under samestep the script {_ending(ours)}, and under plain Python it "
+        f"{_ending(plain)}."
+    )
 
 
 def _ending(record: Record) -> str:
@@ -108,12 +111,15 @@ def _difference(faults: list[Difference]) -> str:
     )
 
 
-def _sameness(found: Comparison) -> str:
+def _sameness(found: Comparison, precision: str) -> str:
     last = {one.kind: one for one in found.totals}
     shown = last.get("weights") or found.totals[-1]
+    ending = "."
+    if shown.samestep > shown.rounding:
+        ending = f", which is too close to tell apart in {precision}."
     return (
         f"The same as plain Python: after {_steps(found.steps)} the {NOUNS[shown.kind]} differ by "
-        f"{shown.samestep:.1e}, and rounding alone moves them by {shown.rounding:.1e}."
+        f"{shown.samestep:.1e}, and rounding alone moves them by {shown.rounding:.1e}{ending}"
     )
 
 

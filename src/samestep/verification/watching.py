@@ -32,7 +32,7 @@ class Watcher:
         self._keys: dict[int, str] = {}  # By the id of a variable's handle.
         # A traced step leaves its losses and gradients in variables of ours, by kind and key.
         self._outlets: dict[tuple[str, str], tf.Variable] = {}
-        self._in_keras_step = False
+        self._in_keras_step = self._is_making_an_outlet = False
 
     def install(self) -> None:
         patching.install(
@@ -55,7 +55,7 @@ class Watcher:
             return
         frames = list(_frames())
         maker = next(name for frame in frames if not (name := _module(frame)).startswith(_PLUMBING))
-        if maker.startswith("samestep.") or _is_inside(_NOT_WEIGHTS):
+        if self._is_making_an_outlet or maker.startswith("samestep.") or _is_inside(_NOT_WEIGHTS):
             return
         for frame in frames:
             if frame.f_code.co_name == "add_weight":
@@ -159,7 +159,9 @@ class Watcher:
             self._recorder.note(kind, {key: value})
             return
         if (kind, key) not in self._outlets:
+            self._is_making_an_outlet = True
             self._outlets[kind, key] = variable_creation.zeros(shape, value.dtype)
+            self._is_making_an_outlet = False
         self._outlets[kind, key].assign(value, read_value=False)
 
 
