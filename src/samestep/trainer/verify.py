@@ -59,7 +59,7 @@ def verify(
     then shows: the tolerance is the square root of that precision's epsilon, and with virtual
     devices it is 0.
     """
-    local.prepare(devices or 4)
+    local.prepare(devices)
     if devices is None:
         devices = len(tf.config.list_logical_devices("GPU")) or 4
     devices = min(devices, arguments.get("virtual_devices") or devices)

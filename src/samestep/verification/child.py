@@ -78,6 +78,7 @@ class Child:
             return
         import tensorflow as tf
 
+        from samestep.cluster import devices, nvidia
         from samestep.script import strategies
         from samestep.script.pipelines import Pipelines
         from samestep.verification.recorder import Recorder
@@ -86,6 +87,8 @@ class Child:
 
         self._recorder = recorder = Recorder(self._request, self._after_a_step)
         if self._request.options is None:
+            if nvidia.gpus():
+                devices.prepare(None)  # Plain Python would also take those that others are using.
             strategies.stand_in()
             patching.install(Pipelines(self._seeds).patches())
         else:
