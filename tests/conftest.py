@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The first-call check would hide a fault of the engine from its tests, by falling back.
+os.environ.setdefault("SAMESTEP_VERIFY", "0")
 
 import samestep  # noqa: F401  (before TensorFlow, which reads its settings)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from samestep import InputError
-from samestep.trainer.loop import profile
+from samestep.runs import profile
 
 
 def test_a_profile_has_a_trace_and_accounts_for_the_whole_step(tmp_path, capsys):

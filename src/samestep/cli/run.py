@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from samestep.arguments import Devices, Gpus, ShardOptimizer, VirtualDevices, folder
+from samestep.arguments import Devices, Gpus, Quiet, ShardOptimizer, VirtualDevices, folder
 from samestep.cluster import topology
 from samestep.runs import seeds
 from samestep.script import launching
@@ -59,6 +59,29 @@ def run(
     seed: Seed = None,
     virtual_devices: VirtualDevices = None,
     shard_optimizer: ShardOptimizer = False,
+    verify: Annotated[
+        bool,
+        typer.Option(
+            help="Run the first call of each traced function on one device too, and compare."
+        ),
+    ] = True,
+    explain: Annotated[
+        bool,
+        typer.Option(
+            "--explain",
+            help="At the end, say how each function was split, and what kept it from being split.",
+            show_default="off",
+        ),
+    ] = False,
+    profile: Annotated[
+        bool,
+        typer.Option(
+            "--profile",
+            help="At the end, say where a step's time went, and write a TensorBoard trace.",
+            show_default="off",
+        ),
+    ] = False,
+    quiet: Quiet = False,
     keras2: Annotated[
         bool,
         typer.Option(
@@ -94,6 +117,10 @@ def run(
         "shard_optimizer": shard_optimizer,
         "seed": seed,
         "fresh": fresh,
+        "verify": verify,
+        "explain": explain,
+        "profile": profile,
+        "quiet": quiet,
     }
     dialect = "tf1" if tf1 else "keras2" if keras2 else ""
     try:

@@ -32,11 +32,6 @@ def function_calls(override: Override) -> Patch:
     return ConcreteFunction, "_call_flat", call
 
 
-def call_as_it_is(concrete: Any, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> None:
-    """On one device, past `function_calls`."""
-    concrete._inference_function.call_flat(*arguments, *captured)
-
-
 def shape_and_type(tensor: tf.Tensor) -> tuple[Any, int]:
     """Of an eager tensor, several times quicker than through its public properties."""
     return tensor._shape_tuple(), tensor._datatype_enum()

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +24,7 @@ class Calls:
     """The functions that were called for one batch of Keras's `fit`, `evaluate` or `predict`."""
 
     kind: str  # "train", "test" or "predict".
+    for_any_rows: Callable[[], Any] | None = None  # Traces Keras's step for any batch size.
     made: list[tuple[Function, list[tf.Tensor], Any]] = dataclasses.field(default_factory=list)
 
 
@@ -112,7 +113,11 @@ class Functions:
         if not (thread is threading.main_thread() or self._may_spread_on_a_thread(function, calls)):
             return stock(concrete, arguments, captured)
         self._all.add(function)
-        outputs = self.run(function, arguments, captured)
+        function.for_any_rows = calls.for_any_rows if calls else None
+        try:
+            outputs = self.run(function, arguments, captured)
+        finally:
+            function.for_any_rows = None
         result = (
             stock(concrete, arguments, captured)
             if outputs is None

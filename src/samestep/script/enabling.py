@@ -1,6 +1,7 @@
 """`samestep.enable`."""
 
 import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,7 @@ from samestep.kernels import batch_norm, batched_gathers, convolutions, fused_op
 from samestep.passes import recomputing
 from samestep.runs import seeds
 from samestep.runtime import copies
-from samestep.script import chief, look_ahead, one_device, strategies
+from samestep.script import accounts, chief, look_ahead, one_device, strategies
 from samestep.script.calls import Functions
 from samestep.script.counts import counts
 from samestep.script.fitting import Fitting
@@ -27,7 +28,7 @@ from samestep.script.journal import Journal
 from samestep.script.pipelines import Pipelines
 from samestep.script.resume.fits import Fits
 from samestep.script.resume.keeper import Keeper
-from samestep.script.session import Session
+from samestep.script.session import Session, Telling
 from samestep.storage import working_copy
 from samestep.validation import whole
 
@@ -44,6 +45,10 @@ def enable(
     gpus: str | Iterable[int] | None = None,
     seed: int | None = None,
     fresh: bool = False,
+    verify: bool = True,
+    explain: bool = False,
+    profile: bool = False,
+    quiet: bool = False,
 ) -> None:
     """Spread this process's Keras and `tf.function` steps over devices, keeping their meaning.
 
@@ -62,6 +67,12 @@ def enable(
         seed: Stands in for the seeds that the program leaves out. With a `directory` or several
             workers, the default is the folder's, or else a new one.
         fresh: Do not resume what the run folder holds. It is kept.
+        verify: Whether the first call of each traced function is also run on one device, and
+            compared.
+        explain: At the end, print what `samestep.status` gives.
+        profile: At the end, print where a step's time went. A TensorBoard trace of a few steps goes
+            to the run folder, or else to a temporary one.
+        quiet: Print only warnings and errors.
     """
     global _enabled_with, _session
     devices = whole("devices", devices, least=1, optional=True)
@@ -93,9 +104,14 @@ def enable(
         own_seeds.install(is_seeded=has_global_seed())
         if own_seeds.is_global:
             tf.random.set_seed(own_seeds.seed)
-    chief.write_files_once(folder)
+    chief.write_files_once()
     mesh.prepare(devices, repeatable=bool(virtual_devices))
-    session = Session(devices, virtual_devices, own_seeds)
+    traces = None
+    if profile:
+        traces = (
+            folder / "tensorboard" if folder else Path(tempfile.mkdtemp(prefix="samestep-trace-"))
+        )
+    session = Session(devices, virtual_devices, own_seeds, Telling(verify, explain, quiet, traces))
     fits = _keep_a_run(session, folder, fresh) if folder else None
     _enabled_with, _session = settings, session
     if own_seeds and not counts.is_child:
@@ -126,6 +142,20 @@ def enable(
     patching.after_import("tf_keras", lambda own: patching.install(fitting.keras_2_patches(own)))
 
 
+class Status(str):
+    """A notebook shows it as it is printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def status() -> Status:
+    """What samestep has done so far with each traced function, as `run --explain` prints it."""
+    if _session is None:
+        return Status("samestep is not enabled. Call samestep.enable() before you build a model.")
+    return Status(f"{accounts.text(_session.accounts)}\n{_session.summary()}")
+
+
 def close() -> None:
     """End the run before Python exits, so that a failure can decide the exit code."""
     if _session is not None:
@@ -134,7 +164,9 @@ def close() -> None:
 
 def _keep_a_run(session: Session, folder: Path, fresh: bool) -> Fits:
     try:
-        journal = Journal(folder, session.settings, fresh, lambda: session.placement)
+        journal = Journal(
+            folder, session.settings, fresh, lambda: session.placement, session.accounts
+        )
     except SamestepError:
         session.is_closing = True  # There is nothing to sum up.
         raise

@@ -105,7 +105,8 @@ class _Steps:
             return fit.execute(self)
         spec = getattr(iterator, "element_spec", None)
         try:
-            batch = look_ahead.next_batch(iterator)
+            with self._fitting.session.waiting_for_input(self._kind == "train"):
+                batch = look_ahead.next_batch(iterator)
         except StopIteration:
             self.meet_the_end(spec)
             raise
@@ -147,6 +148,8 @@ class _Steps:
             return scripts.pack_outputs(known.concrete, outputs)
         self.is_traced = True
         with functions.of_keras(self._kind) as calls, self._seeds():
+            if plain and isinstance(self._model, keras.Model):
+                calls.for_any_rows = functools.partial(self._for_any_rows, batch)
             logs = self._for_spec(spec)(batch)
         if plain and len(calls.made) == 1:
             ((function, arguments, result),) = calls.made
@@ -157,6 +160,15 @@ class _Steps:
             ):
                 self._known[key] = function
         return logs
+
+    def _for_any_rows(self, batch: Any) -> Any:
+        """Keras 3 traces its first step for one batch size. The check needs fewer rows."""
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), batch)
+        step = tf.autograph.experimental.do_not_convert(getattr(self._model, f"{self._kind}_step"))
+        with self._fitting.seeds_for(self._model, "check")():
+            return tf.function(step, jit_compile=self._model.jit_compile).get_concrete_function(
+                specs
+            )
 
 
 def _structure(batch: Any) -> Any:

@@ -10,17 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from samestep.compat import scripts
+from samestep import callers
+from samestep.compat import checking, scripts
 from samestep.errors import InputError, SamestepError
 from samestep.graph import nodes, operations
 from samestep.graph.nodes import CannotSplit
 from samestep.graph.reading import Concrete
 from samestep.partition.placement import Placement
+from samestep.runs import environment
 from samestep.runtime import copies, shards, spread, tuning
+from samestep.runtime.checking import reports
 from samestep.runtime.spread import Program, Spread
-from samestep.script import batches
+from samestep.script import batches, checks
+from samestep.script.accounts import Account
 from samestep.script.session import Session
 
+_KINDS: dict[str | None, str] = {"test": "evaluation", "predict": "prediction"}
 _CHANGE_IT = "Change that part of the step to spread it."
 _SPLIT_ROWS = (
     "Make the step's batch an argument of the tf.function, with its rows on the first axis."
@@ -64,6 +69,12 @@ class Function:
         self._prepared: dict[tuple[tuple[int, ...], ...], Prepared] = {}
         self._axis: int | None = 0  # Of the arguments, along which the batch lies.
         self._axis_is_sure = kind is not None or placement.count == 1
+        self._is_to_be_checked = session.verifies
+        self.for_any_rows: Callable[[], Concrete] | None = None  # Traces the same step again.
+        self._kind = kind
+        self.account = Account("training" if trains else _KINDS.get(kind, "other"), callers.place())
+        if not session.verifies:
+            self.account.check_reason = "the check is turned off"
 
     @classmethod
     def of(
@@ -104,16 +115,62 @@ class Function:
         self, arguments: list[tf.Tensor], captured: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
         """The flat outputs, or None if TensorFlow is to run the function as it is."""
+        is_new = self._key(arguments) not in self._prepared
         program, rows, is_spread = self.prepared(arguments, captured)
-        self._session.count(trains=self.trains, spread=is_spread)
         if self.engine.placement.mesh.workers.count > 1:
             self.require_same_batch(arguments)
+        if not self.account.calls:
+            self._session.accounts.append(self.account)
+        self.account.calls += 1
         try:
-            return program([*arguments, *captured], rows) if program else None
+            if program and self._is_to_be_checked:
+                return self._first_call(program, rows, [*arguments, *captured])
+            with self._session.timing(self.trains, is_new):
+                return program([*arguments, *captured], rows) if program else None
         except tf.errors.ResourceExhaustedError as error:
             assert program
             error.add_note(spread.out_of_memory(error, program.placement, rows, script=True))
             raise
+        finally:
+            self._session.count(trains=self.trains, spread=is_spread and self.is_rewritten)
+
+    def split(self, engine: Spread, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Call it through this engine, which is its own or one of the check's."""
+        count = len(self._roles)
+        hows, rows = batches.describe(inputs[:count], self._roles, self._axis)
+        hows, rows = (
+            hows + tuple(map(spread.describe, inputs[count:])),
+            rows or engine.placement.count,
+        )
+        try:
+            program = engine.program(hows, rows)
+        except CannotSplit:
+            program = engine.program(hows, rows, on_one_device=True)
+        return program(inputs, rows)
+
+    def _first_call(
+        self, program: Program, rows: int, inputs: list[tf.Tensor]
+    ) -> list[tf.Tensor] | None:
+        self._is_to_be_checked = False
+        verdict, call = checks.check(self, program, rows, inputs, self.for_any_rows and self._twin)
+        self.account.check, self.account.check_reason = verdict.kind, verdict.reason
+        inputs = call.inputs() if call else inputs
+        if verdict.kind == "different":
+            versions = environment.arithmetic(on_gpus=program.placement.mesh.on_gpus)
+            self._session.warn_once(reports.warning(verdict, program, versions), verdict.operation)
+            self.account.run_whole("its split step was wrong")
+            self.is_rewritten, self._prepared = False, {}
+            return checking.call_as_it_is(self.concrete, inputs)
+        if verdict.kind == "not checked" and self.trains:
+            text = f"{self.account.line}: this step was not checked, because {verdict.reason}."
+            self._session.say_once(text, text)
+        return call.outputs if call and call.outputs is not None else program(inputs, rows)
+
+    def _twin(self) -> "Function":
+        assert self.for_any_rows
+        concrete = self.for_any_rows()
+        graph, count = spread.try_to_read(concrete), len(self._roles)
+        return Function(self._session, concrete, graph, count, trains=self.trains, kind=self._kind)
 
     def prepared(self, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Prepared:
         """It is compiled, and any warning is given, when such arguments first come."""
@@ -137,18 +194,26 @@ class Function:
 
     def _prepare(self, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Prepared:
         session, placement, first = self._session, self.engine.placement, not self._prepared
+        if not self.is_rewritten:
+            return Prepared(None, 0, False)
         if first and self.trains and session.sharded_optimizers:
             shards.allow(session.sharded_optimizers)
         if first and placement.mesh.workers.count > 1:
             self._require_same_variables([*arguments, *captured])
         try:
-            return self._spread_or_whole(arguments, captured)
+            prepared = self._spread_or_whole(arguments, captured)
+            assert prepared.program
+            self.account.describe(prepared.program, prepared.rows, [*arguments, *captured])
+            return prepared
         except SamestepError:
             raise
         except CannotSplit as error:
-            self._warn(str(error), _CHANGE_IT, error.operation)
+            self._warn(reason := str(error), _CHANGE_IT, error.operation)
         except Exception as error:  # The script is valid without samestep, so it must go on.
-            self._warn(f"samestep failed to rewrite its graph ({error!r})", "Please report that.")
+            reason = f"samestep failed to rewrite its graph ({error!r})"
+            self._warn(reason, "Please report that.")
+        self.account.run_whole(reason)
+        self.account.check_reason = "it is the script's own function that runs"
         self.is_rewritten = False
         return Prepared(None, 0, False)
 

@@ -1,6 +1,7 @@
 """The run folder of a script. Only the chief reads or writes it, and tells the other workers."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -23,6 +24,7 @@ from samestep.runs.events import Events
 from samestep.runs.jobs import Entry, StoredJob
 from samestep.runs.log import Log, Record
 from samestep.runs.run_folder import RunFolder
+from samestep.script import accounts
 from samestep.storage import files
 
 _SECONDS_BETWEEN_WRITES = 1
@@ -31,8 +33,14 @@ Description = dict[str, Any]
 
 class Journal:
     def __init__(
-        self, path: Path, settings: dict[str, Any], fresh: bool, placement: Callable[[], Placement]
+        self,
+        path: Path,
+        settings: dict[str, Any],
+        fresh: bool,
+        placement: Callable[[], Placement],
+        functions: Sequence[accounts.Account],
     ) -> None:
+        self._functions = functions
         self._folder, self._placement = RunFolder(path), placement
         self.path, self._settings = self._folder.path, identity.plain(settings)
         self._is_chief, self._lock = topology.is_chief(), contextlib.ExitStack()
@@ -212,6 +220,12 @@ class Journal:
         self._joined = listed, jobs.join_logs(self.path, listed)
         stored = self._folder.description() or {}
         rows = [[name, str(x)] for part in ("job", "engine") for name, x in stored[part].items()]
+        explained = self.path / "explain.json"
+        if self._functions:
+            files.write_text(
+                explained, json.dumps(accounts.as_json(self._functions), indent=2) + "\n"
+            )
+        lines = [[line.strip()] for line in accounts.text(self._functions).splitlines()]
         page.write(
             self.path / "report.html",
             title=self.path.name,
@@ -219,6 +233,7 @@ class Journal:
             headline={"steps": self._joined[1]},
             sections=[
                 curves.section(runs.read_metrics(self.path)),
+                page.Section("Functions", table=page.Table(["what samestep did"], lines)),
                 page.Section("Settings", table=page.Table(["setting", "value"], rows)),
             ],
         )

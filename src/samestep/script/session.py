@@ -1,12 +1,16 @@
 """What samestep keeps while a script runs: the devices, the run folder, and the count of steps."""
 
 import atexit
+import contextlib
 import functools
 import multiprocessing.util
 import os
 import sys
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from samestep import callers
@@ -15,14 +19,39 @@ from samestep.errors import SamestepError
 from samestep.partition import placement
 from samestep.partition.placement import Placement
 from samestep.runs import signals
+from samestep.runs.profile import Profile
 from samestep.runs.seeds import Seeds
+from samestep.runs.timing import Timing
+from samestep.runtime.checking import first_call
+from samestep.script import accounts
 from samestep.script.counts import counts
+
+_UNTIMED = contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Telling:
+    """What the user wants to hear."""
+
+    verify: bool = True
+    explain: bool = False
+    quiet: bool = False
+    profile: Path | None = None  # The folder for the trace.
 
 
 class Session:
     def __init__(
-        self, devices: int | None, virtual_devices: int | None, seeds: Seeds | None
+        self,
+        devices: int | None,
+        virtual_devices: int | None,
+        seeds: Seeds | None,
+        telling: Telling,
     ) -> None:
+        self._telling, self.verifies = telling, first_call.is_wanted(telling.verify)
+        self.accounts: list[accounts.Account] = []
+        self._timing, self._profile = Timing(), None
+        if telling.profile is not None and topology.is_chief():
+            self._profile = Profile(telling.profile)
         self._devices, self._virtual_devices, self.seeds = devices, virtual_devices, seeds
         self._warned: set[str] = set()
         self.sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -53,8 +82,27 @@ class Session:
     def count(self, *, trains: bool, spread: bool, steps: int = 1) -> None:
         counts.add(trains, spread, steps, self._size if counts.is_child else 0)
 
+    def timing(self, trains: bool, is_new: bool) -> contextlib.AbstractContextManager[None]:
+        """Around a call. One that `is_new` has to compile first."""
+        is_timed = self._profile is not None and not (is_new and not self._timing.steps)
+        return self._timed(trains and not is_new) if is_timed else _UNTIMED
+
+    def waiting_for_input(self, trains: bool) -> contextlib.AbstractContextManager[None]:
+        return self._timing.of("input") if self._profile and trains else _UNTIMED
+
+    @contextlib.contextmanager
+    def _timed(self, counts_as_step: bool) -> Iterator[None]:
+        assert self._profile
+        self._timing.begin()
+        with self._profile.call(self._timing) if counts_as_step else _UNTIMED:
+            start = time.perf_counter()
+            yield
+            self._timing.add_call(1, time.perf_counter() - start, traced=not counts_as_step)
+        if counts_as_step:
+            self._timing.end_here()
+
     def say(self, text: str) -> None:
-        if self.is_chief:
+        if self.is_chief and not self._telling.quiet:
             print(f"samestep: {text}", file=sys.stderr)
 
     def say_once(self, kind: str, text: str) -> None:
@@ -79,15 +127,19 @@ class Session:
         return self.placement.mesh.size if "placement" in vars(self) else self._devices or 1
 
     def summary(self) -> str:
-        return counts.summary(self._size)
+        return counts.summary(self._size) + accounts.summary(self.accounts, self._size)
 
     def close(self) -> None:
         """Raises SamestepError if the last write to the run folder fails."""
         if not self.is_closing:
             self.is_closing = True
             try:
+                if self._profile is not None:
+                    print(self._profile.summary(self._timing), file=sys.stderr)
                 self.on_close()
             finally:
+                if self._telling.explain and self.is_chief:
+                    print(accounts.text(self.accounts), file=sys.stderr)
                 if not counts.is_child:
                     self.say(self.summary())
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import keras
 
+from samestep.cluster import progress
 from samestep.data.feeds import DatasetFeed, Feed, FixedEpochs, open_feed
 from samestep.data.sources import is_array
 from samestep.errors import InputError, SamestepWarning
 from samestep.partition import placement
 from samestep.passes import recomputing
 from samestep.runs import identity, saving
+from samestep.runs.profile import Profile
 from samestep.runs.run_folder import RunFolder
 from samestep.storage.files import local_path
 from samestep.trainer.job import building
@@ -29,7 +31,6 @@ from samestep.trainer.loop.chunks import Chunks
 from samestep.trainer.loop.goal import Goal
 from samestep.trainer.loop.inference import Inference
 from samestep.trainer.loop.loop import Loop
-from samestep.trainer.loop.profile import Profile
 from samestep.trainer.loop.recorder import Recorder
 from samestep.trainer.loop.resuming import Resuming
 from samestep.trainer.step.step import KerasStep, StepFunction, no_loss
@@ -69,6 +70,7 @@ class Trainer:
             at the end of each epoch.
         settings: More facts that define the job, as JSON. They are kept in `run.json`, and a
             folder or a worker with others is refused.
+        verify: Whether the first call of each step is also run on one device, and compared.
     """
 
     def __init__(
@@ -94,6 +96,7 @@ class Trainer:
         directory: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         settings: Mapping[str, Any] | None = None,
+        verify: bool = True,
     ) -> None:
         options = Options(
             global_batch_size=global_batch_size,
@@ -107,6 +110,7 @@ class Trainer:
             jit_compile=jit_compile,
             seed=seed,
             checkpoint_every=checkpoint_every,
+            verify=verify,
         )
         if step is not None and (loss is not None or metrics or loss_weights or weighted_metrics):
             raise InputError(
@@ -256,7 +260,8 @@ class Trainer:
                 profile=self._profile() if profile else None,
                 verbose=verbose and self.is_chief,
             )
-            epoch_figures = loop.run()
+            with progress.training():
+                epoch_figures = loop.run()
             self._save_to_folder(replace=not loop.passed_over)
 
         history = keras.callbacks.History()

@@ -178,7 +178,8 @@ class Fit:
         logs = None
         for _ in range(one.count):
             try:
-                self._batch = take(one.iterator)
+                with self.keeper.session.waiting_for_input(True):
+                    self._batch = take(one.iterator)
             except StopIteration:
                 if logs is not None:
                     break

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from samestep.compat import scripts
+from samestep.compat import checking
 from samestep.runs import identity, seeds
 from samestep.runs.signals import Interruption
 from samestep.runtime.deferred import Deferred
@@ -54,7 +54,7 @@ class Call:
 
     def run(self, arguments: list[tf.Tensor]) -> None:
         if self.function(arguments, self.captured) is None:
-            scripts.call_as_it_is(self.function.concrete, arguments, self.captured)
+            checking.call_as_it_is(self.function.concrete, [*arguments, *self.captured])
 
 
 class Keeper:

@@ -24,6 +24,7 @@ class Options:
     jit_compile: str | bool
     seed: int
     checkpoint_every: int | None
+    verify: bool
 
     def __post_init__(self) -> None:
         may_be_none = "global_batch_size", "devices", "virtual_devices", "checkpoint_every"
@@ -35,6 +36,7 @@ class Options:
         _one_of("batch_norm", self.batch_norm, ("global", "local"))
         _one_of("jit_compile", self.jit_compile, ("auto", True, False))
         _one_of("shard_optimizer", self.shard_optimizer, (True, False))
+        _one_of("verify", self.verify, (True, False))
         scale = self.loss_scale
         if not (isinstance(scale, int | float) and 0 < scale < math.inf):
             _one_of("loss_scale", scale, ("auto", "dynamic"), "a positive number, ")

@@ -11,15 +11,19 @@ import numpy as np
 import tensorflow as tf
 
 from samestep import callers
-from samestep.compat import models
+from samestep.compat import checking, models
 from samestep.data.shards import Chunk
 from samestep.errors import InputError, SamestepError
 from samestep.graph import reading
 from samestep.graph.nodes import CannotSplit
 from samestep.partition.placement import Placement
 from samestep.partition.rewrite import Input
+from samestep.runs import environment
 from samestep.runtime import spread, tuning
-from samestep.runtime.spread import Spread
+from samestep.runtime.checking import first_call, reports
+from samestep.runtime.checking.first_call import Verdict
+from samestep.runtime.spread import Program, Spread
+from samestep.trainer.job import checks
 from samestep.trainer.job.batches import call_model
 from samestep.trainer.job.job import Job
 from samestep.trainer.step import tracing
@@ -43,6 +47,7 @@ class _Traced(NamedTuple):
     concrete: reading.Concrete
     specs: Any  # Of the rows.
     names: _Names
+    verdicts: list[Verdict]  # That of its first call, once it has been checked.
 
 
 class Steps:
@@ -104,6 +109,9 @@ class Steps:
 
         try:
             program = engine.program(inputs(in_slices=not whole), chunk.rows)
+            if not traced.verdicts and first_call.is_wanted(self._job.options.verify):
+                with _explaining_memory(program.placement, chunk.rows):
+                    self._check(traced, program, number, columns, chunk)
         except CannotSplit as error:
             message = f"The step cannot be split over devices, because {error}."
             if engine.placement.mesh.workers.count > 1 or engine.placement.parts > 1:
@@ -114,9 +122,29 @@ class Steps:
             callers.warn(f"{message} It runs on one device.", error.operation)
             program = engine.program(inputs(in_slices=False), chunk.rows, on_one_device=True)
             columns, whole = [(tf.concat(parts, 1),) for parts in columns], True
+        if traced.verdicts and traced.verdicts[0].kind == "different":
+            rows = checks.joined(columns, engine.placement, whole)
+            return checking.call_as_it_is(traced.concrete, [number, *rows, *captured])
         rows = [parts[0] if whole else parts for parts in columns]
         with _explaining_memory(program.placement, chunk.rows):
             return program([number, *rows, *captured], chunk.rows)
+
+    def _check(
+        self, traced: _Traced, program: Program, number: tf.Tensor, columns: Any, chunk: Chunk
+    ) -> None:
+        verdict = checks.check(
+            traced.engine, traced.concrete, number, columns, chunk.rows, chunk.is_whole
+        )
+        traced.verdicts.append(verdict)
+        if verdict.kind == "different":
+            versions = environment.arithmetic(on_gpus=program.placement.mesh.on_gpus)
+            callers.warn(reports.warning(verdict, program, versions), verdict.operation)
+
+    @property
+    def unchecked(self) -> list[str]:
+        """Why the steps that could not be checked were not."""
+        verdicts = (v for own in self._traced.values() for one in own for v in one.verdicts)
+        return list(dict.fromkeys(v.reason for v in verdicts if v.kind == "not checked"))
 
     def _find(self, chunk: Chunk, mode: str) -> _Traced | None:
         tensors = tf.nest.flatten(chunk.parts[0])
@@ -156,7 +184,7 @@ class Steps:
                 concrete = job.tracer.trace(
                     lambda first, rows: _each_step(step, first, rows), number, specs
                 )
-        known.append(_Traced(Spread(concrete, placement, self.tuning), concrete, specs, names))
+        known.append(_Traced(Spread(concrete, placement, self.tuning), concrete, specs, names, []))
         return known[-1]
 
     def _predict(self, number: tf.Tensor, rows: Any) -> Any:

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from samestep.cluster.progress import training
 from samestep.data.feeds import Batch
 from samestep.data.shards import Chunk
 from samestep.data.sources import Rows
 from samestep.errors import SamestepError, SamestepWarning
 from samestep.runs.log import unused_name
+from samestep.runs.profile import Profile
 from samestep.runs.signals import Interruption
+from samestep.runs.timing import Timing
 from samestep.trainer.job.batches import cast_floats, weigh_classes
 from samestep.trainer.job.building import LOSS
 from samestep.trainer.job.job import Job
@@ -29,9 +30,7 @@ from samestep.trainer.loop.display import Display, format_figures
 from samestep.trainer.loop.figures import with_metrics
 from samestep.trainer.loop.goal import Goal, has_reached
 from samestep.trainer.loop.inference import Inference
-from samestep.trainer.loop.profile import Profile
 from samestep.trainer.loop.recorder import Recorder
-from samestep.trainer.loop.timing import Timing
 
 _STUCK_STEPS = 10  # This many skipped in a row, with no smaller loss scale to try, end the run.
 
@@ -73,7 +72,6 @@ class Loop:
         params = {"epochs": goal.epochs, "steps": goal.feed.batches_per_epoch, "verbose": 0}
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._display)
-            stack.enter_context(training())
             stack.enter_context(self.recorder.opened())
             if self.profile:
                 stack.callback(self.profile.close)
@@ -167,6 +165,8 @@ class Loop:
             self._checkpoint(last=True)
         if progress.skipped_steps > skipped:
             self._display.say(f"{progress.skipped_steps} step(s) were skipped as not finite.")
+        for reason in self.steps.unchecked:
+            self._display.say(f"The step was not checked against one device, because {reason}.")
         self._display.say(self._timing.summary(job.workers))
         if self.profile:
             print(self.profile.summary(self._timing), file=sys.stderr)

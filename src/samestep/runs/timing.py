@@ -18,6 +18,14 @@ class Timing:
         self.seconds: dict[str, float] = defaultdict(float)
         self.steps = 0
         self._start: float | None = None
+        self._total: float | None = None
+
+    def begin(self) -> None:
+        self._start = self._start or time.perf_counter()
+
+    def end_here(self) -> None:
+        """Unless more steps follow. A script goes on to other work after its last."""
+        self._total = self._so_far()
 
     @contextlib.contextmanager
     def of(self, cause: str) -> Iterator[None]:
@@ -34,7 +42,7 @@ class Timing:
             if chunk is None:
                 return
             yield chunk
-            self._start = self._start or time.perf_counter()
+            self.begin()
 
     def add_call(self, steps: int, seconds: float, *, traced: bool) -> None:
         if self._start is not None:
@@ -42,6 +50,9 @@ class Timing:
             self.seconds["aside" if traced else "call"] += seconds
 
     def total(self) -> float:
+        return self._total or self._so_far()
+
+    def _so_far(self) -> float:
         return time.perf_counter() - (self._start or 0) - self.seconds["aside"]
 
     def summary(self, workers: Workers) -> str:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from samestep.compat import tracing
 from samestep.errors import SamestepError
-from samestep.trainer.loop.timing import Timing
+from samestep.runs.timing import Timing
 
 _SECONDS = 2.0  # Traces are large, and tracing slows the steps.
 

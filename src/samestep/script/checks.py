@@ -1,0 +1,69 @@
+"""Checking the first call of a script's function, on a few rows if its batch is large."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import tensorflow as tf
+
+from samestep.graph.reading import Concrete
+from samestep.partition.plan import memory
+from samestep.runtime.checking import first_call
+from samestep.runtime.checking.first_call import FirstCall, Inputs, Verdict
+from samestep.runtime.spread import Program, Spread
+
+_LARGE_BYTES = 128 << 20  # Of a whole batch's activations.
+
+
+class Checked(Protocol):
+    """A function, as `functions.Function` has it."""
+
+    engine: Spread
+    concrete: Concrete
+    captured: list[tf.Tensor]
+
+    def split(self, engine: Spread, inputs: Inputs) -> list[tf.Tensor]: ...
+
+
+def check(
+    function: Checked,
+    program: Program,
+    rows: int,
+    inputs: Inputs,
+    for_any_rows: Callable[[], Checked] | None,
+) -> tuple[Verdict, FirstCall | None]:
+    """`for_any_rows` traces the same step for batches of any size, if that can be done."""
+    count = len(inputs) - len(function.captured)
+    few = _few_rows(program, rows, inputs[:count])
+    if few is not None and not _takes(function.concrete, few):
+        if for_any_rows is None:
+            few = None
+        else:
+            function = for_any_rows()
+    given = inputs if few is None else [*few, *function.captured]
+    own = first_call.unless_it_cannot(
+        lambda: FirstCall(function.engine, function.concrete, given, function.split)
+    )
+    if isinstance(own, Verdict):
+        return own, None
+    return own.compare(None if few is None else given), own if few is None else None
+
+
+def _few_rows(program: Program, rows: int, arguments: Sequence[tf.Tensor]) -> Inputs | None:
+    """The whole batch would need more memory on one device than the split step does."""
+    slices, hows = program.placement.count, program.inputs[: len(arguments)]
+    few = first_call.few_rows(rows, slices)
+    is_dense = all(how.contents is None and how.extra_rows is None for how in hows)
+    if slices == 1 or few == rows or not is_dense or all(how.batch_axis is None for how in hows):
+        return None
+    shapes = [x.shape.as_list() for x in arguments]
+    if memory.activations(program.plan, rows, shapes)[-1] * slices < _LARGE_BYTES:
+        return None
+    return [
+        x if how.batch_axis is None else tf.gather(x, tf.range(few), axis=how.batch_axis)
+        for x, how in zip(arguments, hows, strict=True)
+    ]
+
+
+def _takes(concrete: Concrete, arguments: Sequence[tf.Tensor]) -> bool:
+    pairs = zip(concrete.graph.inputs, arguments, strict=False)
+    return all(own.shape.is_compatible_with(x.shape) for own, x in pairs)
