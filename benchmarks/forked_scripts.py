@@ -13,7 +13,7 @@ from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 PRELOADED = ["samestep", "samestep.recipes.image.recipe", "samestep.script.enabling", "tf_keras"]
-PRELOADED += ["samestep.cli.main"]
+PRELOADED += ["samestep.cli.main", "samestep.report.curves", "matplotlib.backends.backend_svg"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOADED)
 

@@ -30,6 +30,12 @@ def function_names(concrete: Any) -> dict[tf.Graph, str]:
     return names
 
 
+def variables(concrete: Any) -> list[tf.Variable]:
+    """Those that are still alive. A function keeps only their handles."""
+    found = (reference() for reference in concrete.graph._weak_variables)
+    return [variable for variable in found if variable is not None]
+
+
 def call_as_it_is(concrete: Any, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """On one device, whatever has taken over the calls of `tf.function`s."""
     return list(concrete._inference_function.call_flat(*inputs) or ())

@@ -17,7 +17,7 @@ _TEMPORARY = ("mkstemp", "mkdtemp", "NamedTemporaryFile", "TemporaryFile")
 _files: file_roles.Member | None = None
 
 
-def write_files_once(*_: object) -> None:
+def write_files_once() -> None:
     """Every worker calls it, and waits for the others. It does not import TensorFlow."""
     global _files
     layout = topology.from_environment()

@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 import tensorflow as tf
 
-from samestep.compat import runtime
+from samestep.compat import checking, runtime
 from samestep.graph import reading
 from samestep.runtime import copies, shards
 from samestep.runtime.checking import rounding, surveying
@@ -213,7 +213,7 @@ class FirstCall:
         if i < len(outputs):
             return f"output {i}"
         handle = self._inputs[place := self._written[i - len(outputs)]]
-        names = (v.name for v in self._concrete.variables if v.handle is handle)
+        names = (v.name for v in checking.variables(self._concrete) if v.handle is handle)
         return f"the change of {next(names, 'input').removesuffix(':0')} (input {place})"
 
     def _any(self, is_so: bool) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from samestep.compat import runtime, scripts
+from samestep.compat import checking, runtime, scripts
 from samestep.graph.operations import TABLE
 from samestep.runs import jobs, log
 from samestep.runs.checkpoints import Snapshot
@@ -263,7 +263,8 @@ class Loop:
 
 def _weights(call: Call) -> list[tf.Tensor]:
     """The trainable variables that it writes, in the order in which they were made."""
-    trainable = {id(getattr(v, "handle", None)) for v in call.function.concrete.trainable_variables}
+    known = checking.variables(call.function.concrete)
+    trainable = {id(getattr(v, "handle", None)) for v in known if v.trainable}
     own = [handle for handle in call.written if id(handle) in trainable]
     return sorted(own, key=lambda handle: variables.of(handle).serial)
 
