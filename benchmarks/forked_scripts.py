@@ -63,8 +63,10 @@ def _run(folder, words, stop, environment, steps):
         with open(f".{name}", "w") as file:
             os.dup2(file.fileno(), getattr(sys, name).fileno())
     from samestep.cli.main import main
+    from samestep.script.counts import counts
     from samestep.script.functions import Function
 
+    counts.is_child = False  # This process stands for a new interpreter.
     call = Function.__call__
 
     def counted(function, *args):
