@@ -80,7 +80,7 @@ class Function:
     def of(
         cls, session: Session, concrete: Concrete, arguments: list[tf.Tensor], kind: str | None
     ) -> "Function | None":
-        """None for a function that only saves, preprocesses, resets or applies gradients."""
+        """None for a function that only initializes, saves, preprocesses or applies gradients."""
         handles = [
             x for x in (*arguments, *concrete.captured_inputs) if spread.describe(x).variable
         ]
@@ -93,6 +93,8 @@ class Function:
             ]
         else:
             found = [(node.name, node.operation) for node in graph.walk()]
+            if not any(node.operation.effect == "reads" for node in graph.walk()):
+                return None  # It reads no weights. An orthogonal initializer is costly, too.
         trains = any(
             name.startswith(("gradient_tape", "gradients/")) or "/gradient_tape/" in name
             for name, _ in found
