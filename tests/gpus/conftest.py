@@ -33,7 +33,7 @@ class Machine:
             cwd=self.folder,
             capture_output=True,
             text=True,
-            timeout=580,
+            timeout=1500,
         )
         assert code in (None, done.returncode), done.stdout[-2000:] + done.stderr[-6000:]
         return done

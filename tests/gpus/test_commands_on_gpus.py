@@ -2,6 +2,7 @@ import json
 
 import pytest
 import recipes
+import scripts
 
 from samestep.doctor.examine import FULL_CHECKS
 
@@ -27,3 +28,13 @@ def test_the_doctors_full_checks_run(machine):
     assert [one for one in report["findings"] if one["severity"] == "error"] == []
     assert set(FULL_CHECKS) <= set(report["facts"])
     assert "4 GPU(s)" in report["facts"]["XLA"]
+
+
+def test_verify_runs_a_script_both_ways(machine):
+    words = "--devices", 2, "--steps", 2, "--format", "json", scripts.__file__, "^keras, float32"
+    report = json.loads(machine.samestep("verify", *words, code=None).stdout)  # Any verdict.
+    assert {how: len(steps) for how, steps in report["seconds"].items()} == {
+        "python": 2,
+        "samestep": 2,
+    }
+    assert "spread over 2 devices, and 0 were not" in report["summary"]

@@ -3,27 +3,30 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from stand_in import MEMORY_BYTES
 
 pytestmark = pytest.mark.slow
 TRAIN = """
-weight = tf.Variable([[1.0]])
+weight = tf.Variable([[1.0, 2.0]] * 3)
 
 @tf.function
 def step(x):
     with tf.GradientTape() as tape:
-        y = x @ weight
-    weight.assign_sub(tape.gradient(y, weight))
+        loss = tf.reduce_sum(tf.nn.relu(x @ weight))
+    weight.assign_sub(tape.gradient(loss, weight))
+    return loss
 
-step(tf.constant([[1.0]] * 8))
+step(tf.constant([[1.0] * 3] * 16))
 print("COUNTS", json.dumps(stand_in.counts() | {"nccl_on": os.getenv("NCCL_SOCKET_IFNAME")}))
 """
 GROWTH = """
 for gpu in tf.config.list_physical_devices("GPU"):
     tf.config.experimental.set_memory_growth(gpu, True)
 """
+RELEASED = Path(__file__).parents[1] / "released/format_1"
 FIRST_IS_BUSY = {"STAND_IN_USED_MIB": "3000,100,0,0"}
 
 
@@ -36,6 +39,7 @@ def run(machine):
         script.write_text(f"import json, os, stand_in\nimport tensorflow as tf\n{setup}\n{TRAIN}")
         words = ["run", *options, script]
         done = machine.samestep(*words, TF_GPU_ALLOCATOR=None, **variables)
+        assert done.returncode or "This runs on one device" not in done.stderr
         return [*map(json.loads, re.findall("COUNTS (.*)", done.stdout + done.stderr))], done.stderr
 
     return run
@@ -107,6 +111,23 @@ def test_the_option_outranks_the_script_and_takes_a_busy_gpu(run):
 def test_a_bad_choice_is_refused(machine, gpus, visible, cause):
     words = "launch", "--workers", 1, "--gpus", gpus, "--", "true"
     assert cause in machine.samestep(*words, code=2, CUDA_VISIBLE_DEVICES=visible).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "contexts"),
+    [
+        (["export", RELEASED / "runs/image", "exported"], [0, 0, 0, 0]),
+        (
+            ["predict", RELEASED / "runs/image", RELEASED / "pictures/0", "--devices", 1],
+            [0, 1, 0, 0],
+        ),
+    ],
+)
+def test_commands_that_do_not_train_take_no_more_than_they_need(machine, words, contexts):
+    program = "import atexit, stand_in; from samestep.cli.main import main\n"
+    program += "atexit.register(lambda: print(stand_in.counts()['contexts'])); main()"
+    done = machine.python("-c", program, *words, **FIRST_IS_BUSY)
+    assert json.loads(done.stdout.splitlines()[-1]) == contexts
 
 
 def test_tasks_that_see_the_same_gpus_share_out_the_free_ones(run):

@@ -2,18 +2,27 @@
 
 import pytest
 import recipes
+import scripts
 
 pytestmark = pytest.mark.slow
 SHARES = (0, 1), (2, 3)
 
 
-def test_the_trainer_the_recipes_and_scripts(machine, assert_spread):
+def test_the_trainer_and_the_recipes(machine, assert_spread):
     recipes.write_data(machine.folder)
     done = machine.launch(2, "-m", "on_workers")
-    assert "were spread over 4 devices, and 0 were not" in done.stderr
     for results, gpus in zip(machine.results(done), SHARES, strict=True):
-        assert len(results) == 10
+        assert len(results) == 8
         for counts in results.values():
             assert_spread(counts, gpus, evenly=False)
         gradients = 2 * 4 * results["float32"]["weights"]
         assert all(results["float32"]["nccl_bytes"][gpu] > 0.9 * gradients for gpu in gpus)
+
+
+def test_scripts_in_both_kerases(machine, assert_spread):
+    done = machine.launch(2, "-m", "samestep", "run", scripts.__file__, "float32", "tf_keras, LSTM")
+    assert "were spread over 4 devices, and 0 were not" in done.stderr
+    for results, gpus in zip(machine.results(done), SHARES, strict=True):
+        assert len(results) == 3
+        for counts in results.values():
+            assert_spread(counts, gpus)

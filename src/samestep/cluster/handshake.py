@@ -12,7 +12,7 @@ from typing import Any
 
 from samestep.cluster import meetings, network, settings, topology
 from samestep.cluster.topology import Topology
-from samestep.errors import SamestepError
+from samestep.errors import InputError, SamestepError
 
 _RETRY_SECONDS = 0.05
 _LINE_SECONDS = 5  # For a message that has begun to arrive.
@@ -21,6 +21,7 @@ _WAY_OUT = (
     "Check that every worker was started, and that its port is reachable. If the hosts see each "
     "other through NAT or a proxy, set SAMESTEP_NETWORK=open."
 )
+is_over = False  # Once TensorFlow's server has the port.
 Lines = dict[int, socket.socket]  # By the rank at the other end.
 
 
@@ -41,6 +42,11 @@ def gather(value: Any, layout: Topology | None = None, kept: Lines | None = None
     layout = layout or topology.from_environment()
     if len(layout.addresses) == 1:
         return [value]
+    if is_over:
+        raise InputError(
+            "With several workers, samestep must be enabled before TensorFlow's runtime starts: "
+            "before any tensor, Dataset, model or Trainer."
+        )
     where = network.of(layout)
     deadline = time.monotonic() + settings.timeout()
     meetings.begun += 1

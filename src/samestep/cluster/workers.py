@@ -163,6 +163,7 @@ def start_server(layout: Topology) -> None:
                 f"{layout.name(layout.rank)} could not join the others: {first_line(error)} "
                 "Check that every worker's port is free and reachable."
             ) from None
+    handshake.is_over = True
     atexit.register(time.sleep, _SECONDS_BEFORE_EXIT)
 
 

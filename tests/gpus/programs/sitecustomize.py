@@ -45,3 +45,12 @@ def _eager_loops_end(_keras):
             return stock(*args, **kwargs)
 
     wrapt.wrap_function_wrapper(module, "logical_and", on_the_cpu)
+
+
+@wrapt.when_imported("samestep.recipes.translate.decoding")
+def _the_beam_search_gets_real_sizes(module):
+    def on_the_cpu(stock, _, args, kwargs):
+        with module.tf.device("CPU:0"):
+            return stock(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(module, "Translator.__call__", on_the_cpu)
