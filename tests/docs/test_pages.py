@@ -1,4 +1,4 @@
-"""The manual's examples run, in order, in an empty folder.
+"""The manual's links lead somewhere, and its examples run, in order, in an empty folder.
 
 A Python block whose first line is `# NAME.py` is that file. One whose first line is
 `# In a new process.` gets one. The `samestep` commands of `sh` blocks run on tiny stand-ins for the
@@ -16,7 +16,8 @@ import pytest
 from commands import samestep
 from PIL import Image
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).resolve().parents[2]
+DOCS = ROOT / "docs"
 PAGES = (
     "trainer",
     "own-step",
@@ -69,3 +70,32 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             subprocess.run([sys.executable, "-c", block], check=True, timeout=600)
         else:
             exec(compile(block, f"{page}.md", "exec"), names)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def links(page):
+    """The file and the anchor of each link within the project."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        f"{page.name}: {target.name}#{anchor}"
+        for page in [*ROOT.glob("*.md"), *DOCS.glob("*.md")]
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
+
+
+def test_the_readme_links_every_page():
+    assert set(DOCS.glob("*.md")) <= {target for target, _ in links(ROOT / "README.md")}
