@@ -5,6 +5,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from samestep.graph import operations
 from samestep.graph.reading import Concrete
 from samestep.partition.plan import memory
 from samestep.runtime.checking import first_call
@@ -32,20 +33,22 @@ def check(
     for_any_rows: Callable[[], Checked] | None,
 ) -> tuple[Verdict, FirstCall | None]:
     """`for_any_rows` traces the same step for batches of any size, if that can be done."""
-    count = len(inputs) - len(function.captured)
-    few = _few_rows(program, rows, inputs[:count])
-    if few is not None and not _takes(function.concrete, few):
-        if for_any_rows is None:
-            few = None
-        else:
-            function = for_any_rows()
-    given = inputs if few is None else [*few, *function.captured]
-    own = first_call.unless_it_cannot(
-        lambda: FirstCall(function.engine, function.concrete, given, function.split)
-    )
-    if isinstance(own, Verdict):
-        return own, None
-    return own.compare(None if few is None else given), own if few is None else None
+    few: Inputs | None = None
+
+    def prepare() -> FirstCall:
+        nonlocal few
+        own, arguments = function, inputs[: len(inputs) - len(function.captured)]
+        if not any(operations.of(op).role == "iterator" for op in own.engine.operations):
+            few = _few_rows(program, rows, arguments)
+        if few is not None and not _takes(own.concrete, few):
+            own, few = (for_any_rows(), few) if for_any_rows else (own, None)
+        few = few and [*few, *own.captured]
+        return FirstCall(own.engine, own.concrete, few or inputs, own.split)
+
+    call = first_call.unless_it_cannot(prepare)
+    if isinstance(call, Verdict):
+        return call, None
+    return call.compare(few), None if few else call
 
 
 def _few_rows(program: Program, rows: int, arguments: Sequence[tf.Tensor]) -> Inputs | None:

@@ -105,14 +105,6 @@ class Function:
         trains = kind == "train" or (trains and kind is None)
         return cls(session, concrete, graph, len(arguments), trains=trains, kind=kind)
 
-    @property
-    def handles(self) -> list[tf.Tensor]:
-        """Of the variables that it changes."""
-        captured, first = self.captured, len(self._roles)
-        written = [captured[i - first] for i in self.engine.written if i >= first]
-        own = [handle for handle in written if spread.describe(handle).variable]
-        return [*own, *(counter.handle for counter in self.engine.counters)]
-
     def __call__(
         self, arguments: list[tf.Tensor], captured: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
@@ -205,7 +197,8 @@ class Function:
         try:
             prepared = self._spread_or_whole(arguments, captured)
             assert prepared.program
-            self.account.describe(prepared.program, prepared.rows, [*arguments, *captured])
+            with contextlib.suppress(Exception):  # The step does not depend on its description.
+                self.account.describe(prepared.program, prepared.rows, [*arguments, *captured])
             return prepared
         except SamestepError:
             raise

@@ -47,6 +47,6 @@ class GradientNorms:
             self._variables[optimizer] = variable = pipelines.untracked_scalar()
             variables.of(variable.handle).is_ours = True
             setattr(variable.handle, _ATTRIBUTE, weakref.ref(variable))
-        dense = map(tf.convert_to_tensor, given)  # A sparse one may name a row several times.
-        norm = tf.linalg.global_norm([tf.cast(gradient, tf.float32) for gradient in dense])
+        entries = (g.values if isinstance(g, tf.IndexedSlices) else g for g in given)
+        norm = tf.linalg.global_norm([tf.cast(x, tf.float32) for x in entries])
         self._variables[optimizer].assign(norm, read_value=False)

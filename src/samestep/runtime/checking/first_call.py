@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import checking, runtime
+from samestep.errors import SamestepError
 from samestep.graph import reading
 from samestep.runtime import copies, shards
 from samestep.runtime.checking import rounding, surveying
@@ -72,9 +73,10 @@ class FirstCall:
         self._start = {i: _value(given[i]) for i in self._written}
         try:
             verdict = self._compare(given, is_real)
-        except BaseException:
-            self.outputs = None
+        except (SamestepError, tf.errors.ResourceExhaustedError):
             raise
+        except Exception as error:  # The step is valid without its check.
+            verdict = _failed(error)
         finally:
             if self.outputs is None:
                 _assign(given, self._start)
@@ -230,6 +232,14 @@ def unless_it_cannot(make: Callable[[], FirstCall]) -> FirstCall | Verdict:
         return make()
     except CannotCheck as problem:
         return Verdict("not checked", str(problem))
+    except (SamestepError, tf.errors.OpError):  # Reading the batch failed, as the call would have.
+        raise
+    except Exception as error:
+        return _failed(error)
+
+
+def _failed(error: Exception) -> Verdict:
+    return Verdict("not checked", f"the check itself failed ({error!r}); please report that")
 
 
 def _value(handle: tf.Tensor) -> np.ndarray:

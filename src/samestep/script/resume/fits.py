@@ -13,7 +13,7 @@ import tensorflow as tf
 from samestep.compat import fit_loops, models
 from samestep.compat.fit_loops import Epochs
 from samestep.compat.patching import Patch
-from samestep.errors import InputError
+from samestep.errors import SamestepError
 from samestep.runs import jobs, saving
 from samestep.runtime import deferred, shards
 from samestep.script.resume import describing, digests, format_1, values, variables
@@ -210,6 +210,9 @@ class Fits:
                 else:
                     with files.atomically(path) as partial:
                         model.save(partial)
-        except (InputError, ValueError, TypeError, NotImplementedError) as problem:
+        except Exception as problem:  # A model that cannot be saved is no fault of the script's.
+            if type(problem) is SamestepError:  # The disk is full.
+                raise
             path.unlink(missing_ok=True)  # It would be another job's.
-            self.keeper.session.say(str(problem).strip().splitlines()[0])
+            cause = str(problem).strip().partition("\n")[0]
+            self.keeper.session.say(f"the model was not saved: {cause}")

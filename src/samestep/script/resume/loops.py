@@ -221,6 +221,7 @@ class Loop:
         elif last is not None:
             keeper.session.say(f"job {last.job}, a loop, had done these {last.step:,} steps.")
             self._journal.skip(last.job, last.step)
+        keeper.recordings.take_new(0)  # No checkpoint of this loop follows them.
         if not keeper.session.is_closing:
             keeper.variables.catch_up()
         keeper.values = {}

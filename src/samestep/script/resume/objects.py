@@ -106,6 +106,12 @@ class Objects:
             return
         self.seen.add(id(value))
         self._kept.append(value)
+        try:
+            self._look_inside(path, value)
+        except Exception:  # Any attribute may be a property that raises. The object is then opaque.
+            self.facts.append(f"{path} is opaque")
+
+    def _look_inside(self, path: str, value: Any) -> None:
         if isinstance(value, tf.Tensor):
             if runtime.variable_spec(value) and not variables.of(value).is_ours:
                 self.variables[path] = value

@@ -7,6 +7,7 @@ and not that of the fold which wrote it last.
 import contextlib
 import glob
 import os
+import re
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,9 @@ import numpy as np
 from samestep.runtime import deferred
 from samestep.runtime.deferred import Deferred
 from samestep.storage import files
+
+# A run folder from someone else must not be able to write any other kind of file.
+_MODEL_FILE = re.compile(r"\.(keras|h5|hdf5|pb|index|data-\d+-of-\d+)$")
 
 
 class SavedFiles:
@@ -63,7 +67,8 @@ class SavedFiles:
                 path = os.path.join(folder, os.path.basename(path)) if "{" in pattern else pattern
             for ending, content in one["parts"].items():
                 data, target = deferred.read_all(content).tobytes(), Path(path + ending)
-                if not (target.is_file() and target.read_bytes() == data):
+                is_there = target.is_file() and target.read_bytes() == data
+                if _MODEL_FILE.search(target.name) and not is_there:
                     with files.atomically(target) as partial:
                         partial.write_bytes(data)
             self._last[name], self._checksums[path] = path, _checksum(path)

@@ -5,7 +5,6 @@ import datetime
 import os
 import pathlib
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,7 @@ def digest(value: Any, depth: int = 0) -> str | None:
         if not hasattr(value, _ATTRIBUTE):
             setattr(value, _ATTRIBUTE, digests.of_array(np.asarray(value)))
         return getattr(value, _ATTRIBUTE)
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         items = list(value.items())
     elif isinstance(value, np.ndarray):
         items = value.ravel().tolist()
@@ -92,7 +91,7 @@ def encode(value: Any) -> Any:
         return {"kind": "items", "type": value.dtype.str, "shape": list(value.shape), "of": items}
     if isinstance(value, np.ndarray):
         return {"kind": "array", "of": np.array(value)}
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return {"kind": "dict", "of": [[encode(k), encode(v)] for k, v in value.items()]}
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
