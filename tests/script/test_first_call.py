@@ -125,7 +125,7 @@ def step(x):
     w.assign_sub(tape.gradient(loss, w))
 for _ in range(4):
     step(X[:2])
-print(repr(samestep.script.enabling.status()))
+print(repr(samestep.status()))
 """
 )
 
@@ -142,6 +142,21 @@ def test_it_explains_each_function_and_names_idle_devices(run, tmp_path):
     (account,) = json.loads((tmp_path / "run/explain.json").read_text())
     assert (account["check"], account["variable_bytes"]) == ("the same", 8 * (3 * 64 + 64))
     assert "a gather" in (tmp_path / "run/report.html").read_text()
+
+
+@slow
+def test_the_memory_estimate_is_near_the_activations(run, tmp_path):
+    script = """\
+import keras, numpy as np
+layers = [keras.layers.Dense(32), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
+model = keras.Sequential([keras.Input((2,)), *layers])
+model.compile("sgd", "mse")
+model.fit(np.ones((1040, 2)), np.ones(1040), batch_size=1024, verbose=0)
+"""
+    run(script, "run", "--devices", 2, "--out", "run", "train.py")
+    for account in json.loads((tmp_path / "run/explain.json").read_text()):
+        one_layer = account["batch"] // 2 * 32 * 4
+        assert 2 * one_layer <= account["activation_bytes"][1] <= 12 * one_layer
 
 
 @slow

@@ -101,7 +101,7 @@ class Account:
         lines = [f"{self.line or 'A function'}: {self.kind}, {_several(self.calls, 'call')}{batch}"]
         if self.why_whole:
             return [*lines, f"  It runs on one device, because {self.why_whole}.", f"  {checked}"]
-        shares = " ".join(f"{share:.0%}" for share in self.shares)
+        shares = ", ".join(f"{share:.0%}" for share in self.shares)
         lines += [
             f"  {checked}",
             f"  Arithmetic: {self.flops:.2g} operations a call, {self.split:.0%} of them split. "
@@ -117,7 +117,7 @@ class Account:
             f"{count} x {op.removeprefix('Collective').removesuffix('V2')} with {_in_bytes(size)}"
             for op, (count, size) in self.collectives.items()
         ]
-        held = " ".join(map(_in_bytes, self.activation_bytes))
+        held = ", ".join(map(_in_bytes, self.activation_bytes))
         return [
             *lines,
             f"  Collectives in a call: {', '.join(listed) or 'none'}.",
