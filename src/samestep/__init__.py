@@ -12,7 +12,7 @@ from samestep.errors import InputError, SamestepError, SamestepWarning
 
 if TYPE_CHECKING:
     from samestep.exporting.keras_model import export
-    from samestep.script.enabling import enable
+    from samestep.script.enabling import enable, status
     from samestep.text.tokenizer import Tokenizer
     from samestep.trainer.trainer import Trainer
     from samestep.trainer.verify import verify
@@ -27,6 +27,7 @@ __all__ = [
     "Trainer",
     "enable",
     "export",
+    "status",
     "verify",
 ]
 
@@ -36,6 +37,7 @@ _HOMES = {
     "Trainer": "samestep.trainer.trainer",
     "enable": "samestep.script.enabling",
     "export": "samestep.exporting.keras_model",
+    "status": "samestep.script.enabling",
     "verify": "samestep.trainer.verify",
 }
 
