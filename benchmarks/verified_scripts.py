@@ -15,6 +15,7 @@ from unittest import mock
 
 import forked_scripts
 
+from samestep.script.counts import counts
 from samestep.verification import running, showing, verdict
 from samestep.verification.child import Child
 from samestep.verification.records import Record, Request
@@ -43,6 +44,7 @@ def _run(request):
 
 def _child(folder):
     os.environ["SAMESTEP_VERIFY"] = "0"
+    counts.__init__()  # It would take this process for a script's child, and count steps twice.
     with (folder / "output").open("w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
