@@ -109,4 +109,9 @@ def _used(process: psutil.Process) -> tuple[float, int]:
         seconds = sum(process.cpu_times()[:4])
         counters = process.io_counters()
         size = counters.read_chars + counters.write_chars
+    if process.pid == os.getpid():  # Looking at processes is itself work, and a lot of reading.
+        seconds -= time.thread_time()
+        with contextlib.suppress(OSError):
+            read, written = Path("/proc/thread-self/io").read_text().split()[1:4:2]
+            size -= int(read) + int(written)
     return seconds, size
