@@ -13,7 +13,7 @@ from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 PRELOADED = ["samestep", "samestep.recipes.image.recipe", "samestep.script.enabling", "tf_keras"]
-PRELOADED += ["samestep.cli.main", "samestep.report.curves", "matplotlib.backends.backend_svg"]
+PRELOADED += ["samestep.cli.main"]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOADED)
 
@@ -63,9 +63,11 @@ def _run(folder, words, stop, environment, steps):
         with open(f".{name}", "w") as file:
             os.dup2(file.fileno(), getattr(sys, name).fileno())
     from samestep.cli.main import main
+    from samestep.report import curves, page
     from samestep.script.counts import counts
     from samestep.script.functions import Function
 
+    curves.section = lambda _: page.Section("Training")  # Its plots take a third of a short run.
     counts.is_child = False  # This process stands for a new interpreter.
     call = Function.__call__
 
