@@ -82,7 +82,7 @@ def mending_configs(
     with contextlib.ExitStack() as undo:
         for kind in filter(inspect.isclass, custom_objects):
             if hasattr(kind, "trainable_weights") and "from_config" not in vars(kind):
-                kind.from_config = from_config_of(kind)
+                setattr(kind, "from_config", from_config_of(kind))  # noqa: B010
                 undo.callback(delattr, kind, "from_config")
         yield
 

@@ -6,6 +6,7 @@ would not do: a healthy first step of Adam turns the rounding of a tiny gradient
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -112,10 +113,9 @@ class FirstCall:
             return [i for i, gap in enumerate(gaps) if gap > allowed[i]]
 
         counters, has_moved = [counter.numpy() for counter in self._engine.counters], False
-        sides = (whole, theirs), (self._again, ours)
-        for run, result, size, times in (
-            (*side, *nudge) for nudge in rounding.nudges(survey.epsilon) for side in sides
-        ):
+        sides: list[tuple[Run, _Result]] = [(whole, theirs), (self._again, ours)]
+        tries = itertools.product(rounding.nudges(survey.epsilon), sides)
+        for (size, times), (run, result) in tries:
             if not self._any(bool(beyond())):
                 break
             has_moved = True
