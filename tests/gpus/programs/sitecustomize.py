@@ -53,4 +53,5 @@ def _the_beam_search_gets_real_sizes(module):
         with module.tf.device("CPU:0"):
             return stock(*args, **kwargs)
 
-    wrapt.wrap_function_wrapper(module, "Translator.__call__", on_the_cpu)
+    for method in ("__call__", "attention"):
+        wrapt.wrap_function_wrapper(module.Translator, method, on_the_cpu)
