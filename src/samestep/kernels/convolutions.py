@@ -24,9 +24,8 @@ def _kernel_gradient(
 ) -> tf.Tensor:
     strides = list(options["strides"])
     if set(strides) != {1} and tf.compat.as_str(options["padding"]) != "EXPLICIT":
-        # In a graph, only the operation's own shape inference knows the kernel's size.
-        eager = tf.executing_eagerly()
-        shape = filter_sizes if eager else stock(input, filter_sizes, out_backprop, **options).shape
+        # In a graph, only shape inference knows the kernel's size.
+        shape = filter_sizes if tf.executing_eagerly() else tf.fill(filter_sizes, 0.0).shape
         *window, channels, _ = (size and int(size) for size in shape)
         if set(window) == {1} and (channels or 1) % _BLOCK:
             input = input[tuple(slice(None, None, stride) for stride in strides)]
