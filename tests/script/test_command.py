@@ -117,7 +117,7 @@ def logged(folder):
 @pytest.mark.slow
 def test_a_killed_script_resumes_on_other_devices_to_the_same_bytes(tmp_path):
     def attempt(out, devices, kill_at=""):
-        options = "--out", out, "--devices", devices, "--virtual-devices", 4
+        options = "--out", out, "--devices", devices, "--virtual-devices", 4, "--seed", 0
         return run(tmp_path, TWO_FITS, *options, "train.py", KILL_AT=kill_at)
 
     unbroken = attempt("unbroken", 1)
@@ -149,7 +149,9 @@ y = np.array([list({"a", "b", "c", "d"}).index(name) for name in "abcd" * 3], fl
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
 model.compile("adam", "mse")
 steps = model.optimizer.iterations
-stop = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: evict(f"fit {int(steps)}"))
+def after_step(batch, logs):
+    evict(f"fit {int(steps)}")
+stop = keras.callbacks.LambdaCallback(on_train_batch_end=after_step)
 model.fit(x, y, batch_size=4, epochs=3, verbose=0, callbacks=[stop])
 for step in range(6):
     evict(f"loop {step}")
