@@ -36,7 +36,7 @@ def rewrite(function: Function, *, slices: int, groups: int, on_gpus: bool) -> N
             node.attr("exponential_avg_factor", 1.0),
         )
         # Out of training, the gradient's kernel takes neither of these.
-        plain = settings[1] == "NCHW" or (on_gpus and runtime.is_deterministic())
+        plain = settings[1] == "NCHW" or runtime.is_deterministic()
         layer = _Layer(x.dtype, gamma.shape[0], scope, *settings, on_gpus, plain)
         outputs = reading.inline(_traced(layer, forward), node.inputs, into)
         for new, old in zip(outputs[:3], node.outputs, strict=False):
