@@ -7,6 +7,7 @@ import os
 import runpy
 import signal
 import sys
+import tempfile
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,7 @@ def run(folder, script, *words, stop=None, environment=None):
 def _run(folder, words, stop, environment, steps):
     os.chdir(folder)
     os.environ.update(environment)
+    tempfile.tempdir = None  # It is chosen again, by the new environment.
     for name in ("stdout", "stderr"):
         with open(f".{name}", "w") as file:
             os.dup2(file.fileno(), getattr(sys, name).fileno())

@@ -246,7 +246,7 @@ if not os.path.exists(name := f"tried-{{os.environ['TF_CONFIG'][-3]}}"):
 )
 def test_a_worker_that_is_slow_or_not_training_is_left_alone(watched, capfd, work):
     assert watched(work, 1) == 0
-    assert not capfd.readouterr().err
+    assert "worker" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

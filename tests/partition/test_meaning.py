@@ -204,7 +204,7 @@ def old_scan(x, w):
 
 
 @pytest.mark.parametrize("build", [old_loop, old_branches, old_scan])
-def test_control_flow_of_tensorflow_1_is_spread(build):
+def test_control_flow_of_tensorflow_1_is_right_and_spread(build):
     v1.disable_control_flow_v2()
     try:
         with tf.Graph().as_default() as graph:
@@ -215,4 +215,4 @@ def test_control_flow_of_tensorflow_1_is_spread(build):
         v1.enable_control_flow_v2()
     old = imported(graph).prune(["x:0", "scale:0"], "y:0")
     program = spreading.assert_as_on_one_device(lambda x: old(x, tf.constant(0.5, x.dtype)), [X])
-    assert program.plan.estimate(7).split == 1
+    assert program.plan.estimate(7).split == (build is not old_scan)  # Its TensorArray is whole.

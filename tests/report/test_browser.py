@@ -72,7 +72,8 @@ def test_gan(report, tmp_path):
 
 def test_text(report, tmp_path):
     mistake = "</td><script>window.hit=1</script> rain"
-    data = table(tmp_path / "d.csv", [("label", "text"), (SCRIPT, "sun"), (FORMULA, "rain")])
+    rows = [(SCRIPT, "sun"), (SCRIPT, "sunny"), (FORMULA, "rain"), (FORMULA, "rainy")]
+    data = table(tmp_path / "d.csv", [("label", "text"), *rows])
     held_out = table(tmp_path / "v.csv", [("label", "text"), (SCRIPT, mistake), (FORMULA, "rain")])
     page = report("text", data, "--validation", held_out)
     assert {SCRIPT, FORMULA, mistake} <= set(page.locator("td").all_inner_texts())

@@ -1,10 +1,12 @@
-"""run_all.py OUT [NAME...]: run the scripts in one process, to import TensorFlow once.
+"""run_all.py OUT NAME...: run the scripts in one process, to import TensorFlow once.
 
 Under `samestep run`, each matrix product and convolution also writes down the rows that it gets.
 """
 
+import importlib
 import json
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -14,6 +16,7 @@ from pathlib import Path
 import common  # noqa: F401 (it sets float64)
 import keras
 import numpy as np
+import tensorflow as tf
 
 OUT = Path(
     sys.argv[1],
@@ -40,12 +43,25 @@ def note_rows(rewrite):
     rewrite.prune = lambda function: (prune(function), noted(function))
 
 
+def counted():
+    """The training steps so far that were spread, and those that were not."""
+    counts = sys.modules.get("samestep.script.counts")
+    text = counts.counts.summary(1) if counts else "0 0 0"
+    return np.array(re.findall(r"\d+", text), int)[[0, 2]]
+
+
 if rewrite := sys.modules.get("samestep.partition.rewrite"):
     note_rows(rewrite)
-for path in sorted(Path(__file__).with_name("scripts").glob("*.py")):
-    if (name := path.stem) not in (sys.argv[2:] or [name]):
-        continue
+if sys.argv[2].startswith("tf1/"):
+    tf.compat.v1.disable_v2_behavior()
+for name in sys.argv[2:]:
+    path, before = Path(__file__).with_name("scripts") / f"{name}.py", counted()
+    (OUT / name).parent.mkdir(exist_ok=True)
+    if not tf.executing_eagerly():
+        tf.compat.v1.reset_default_graph()
     keras.utils.set_random_seed(0)
+    if "keras2" in path.read_text():
+        importlib.import_module("older").keras2.utils.set_random_seed(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -55,4 +71,5 @@ for path in sorted(Path(__file__).with_name("scripts").glob("*.py")):
         except Exception:
             outcome = {"error": traceback.format_exc()}
     outcome["warnings"] = [str(w.message) for w in caught if "samestep" in w.category.__module__]
+    outcome["spread"], outcome["not spread"] = (counted() - before).tolist()
     (OUT / f"{name}.json").write_text(json.dumps(outcome))

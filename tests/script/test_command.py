@@ -71,7 +71,7 @@ def test_it_exits_with_the_scripts_code(tmp_path):
     missing = run(tmp_path, "", "other.py")
     assert (missing.returncode, missing.stderr) == (
         2,
-        "error: other.py does not exist. Give the path of a Python script.\n",
+        "error: other.py does not exist. Give the path of a script or a notebook.\n",
     )
 
 

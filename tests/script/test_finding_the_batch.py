@@ -8,7 +8,7 @@ from samestep.errors import SamestepWarning
 from samestep.graph import reading
 from samestep.partition import rewrite
 from samestep.script.functions import Function
-from samestep.script.session import Session
+from samestep.script.session import Session, Telling
 
 
 def prepared(loss_of, shape):
@@ -22,7 +22,7 @@ def prepared(loss_of, shape):
 
     arguments = [tf.ones(shape, tf.float64)]
     concrete = step.get_concrete_function(*arguments)
-    function = Function.of(Session(3, None, None, None), concrete, arguments, None)
+    function = Function.of(Session(3, None, None, Telling()), concrete, arguments, None)
     return function.prepared(arguments, concrete.captured_inputs)
 
 

@@ -14,9 +14,10 @@ import pytest
 
 HERE = Path(__file__).parent
 NAMES = os.environ.get("SCRIPTS", "").split() or sorted(
-    path.stem for path in HERE.glob("scripts/*.py")
+    path.relative_to(HERE / "scripts").with_suffix("").as_posix()
+    for path in HERE.glob("scripts/**/*.py")
 )
-QUICK = [n for n in ("contrastive", "fit_arrays", "own_train_step", "strategy_loop") if n in NAMES]
+QUICK = ["contrastive", "fit_arrays", "own_train_step", "strategy_loop", "eager/classifier"]
 SAMESTEP = [sys.executable, "-m", "samestep"]
 WAYS = {
     "python": [sys.executable],
@@ -25,18 +26,27 @@ WAYS = {
 }
 
 
+def group(name):
+    """The scripts of one group run in one process."""
+    return "quick" if name in QUICK else name.rpartition("/")[0]
+
+
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     @functools.cache
     def folder(way, names):
         out = tmp_path_factory.mktemp(str(way))
         done = subprocess.run(
-            [*WAYS[way], HERE / "run_all.py", out, *names], cwd=out, capture_output=True, text=True
+            [*WAYS[way], HERE / "run_all.py", out, *names],
+            cwd=out,
+            env=os.environ | {"TF_USE_LEGACY_KERAS": str(int(names[0].startswith("tf1/")))},
+            capture_output=True,
+            text=True,
         )
         return out, done
 
     def outcome(way, name):
-        out, done = folder(way, tuple(n for n in NAMES if (n in QUICK) == (name in QUICK)))
+        out, done = folder(way, tuple(n for n in NAMES if group(n) == group(name)))
         assert done.returncode == 0, done.stderr[-3000:]
         found = json.loads((out / "0" / f"{name}.json").read_text())
         assert "error" not in found, found["error"]
@@ -56,6 +66,12 @@ def assert_close(actual, expected, tolerance):
     )
 
 
+def assert_spread(outcome, name):
+    """An eager step runs as it is the first time that it takes a shape or a branch."""
+    most = outcome["spread"] // 2 if name.startswith("eager/") else 0
+    assert outcome["spread"] and outcome["not spread"] <= most
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in NAMES]
 )
@@ -64,11 +80,19 @@ def test_three_devices_give_what_plain_python_gives(ran, name):
     if plain["plain"]:
         assert_close(ours, plain, 1e-6)
     assert len(ours["rows"]) == 3
+    assert_spread(ours, name)
     assert 7 * max(ours["rows"].values()) <= 3 * ours["rows"].total()  # 3 rows of 7 is the most.
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if "/" in name])
+def test_one_device_gives_what_plain_python_gives(ran, name):
+    assert_close(ran(1, name), ran("python", name), 1e-6)
+    assert_spread(ran(1, name), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("eager/")])
 @pytest.mark.parametrize(("way", "replicas"), [(3, 3), (4, 4), ("workers", 2)])
 def test_several_replicas_give_what_one_gives_and_share_its_rows(ran, way, replicas, name):
     many, one = ran(way, name), ran(1, name)

@@ -284,7 +284,7 @@ def test_batch_norm_in_an_rnn_cell_and_a_grouped_convolution():
     assert_as_in_keras(lambda: DATA, model=model, loss=jobs.logits_loss, devices=2)
 
 
-def test_a_step_that_cannot_be_split_runs_on_one_device_with_a_warning():
+def test_a_tensor_array_that_cannot_be_split_is_kept_whole():
     class Concatenated(layers.Layer):
         def call(self, x):
             halves = tf.TensorArray(x.dtype, 2).write(0, x).write(1, tf.sin(x)).concat()
@@ -293,10 +293,7 @@ def test_a_step_that_cannot_be_split_runs_on_one_device_with_a_warning():
     def model():
         return keras.Sequential([keras.Input((6,)), Concatenated(), layers.Dense(5)])
 
-    with pytest.warns(
-        samestep.SamestepWarning, match="no rule to split TensorListConcat.*one device"
-    ):
-        assert_as_in_keras(lambda: DATA, model=model, loss=jobs.logits_loss)
+    assert_as_in_keras(lambda: DATA, model=model, loss=jobs.logits_loss)
 
 
 class Extremes(layers.Layer):

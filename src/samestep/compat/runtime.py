@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from samestep.compat import versions
+from samestep.compat import pending, versions
 
 with versions.private_names():
     from tensorflow.python import pywrap_tfe
@@ -14,7 +14,11 @@ with versions.private_names():
     from tensorflow.python.framework import config, function_def_to_graph, kernels, op_def_registry
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-    _execute = pywrap_tfe.TFE_Py_Execute
+    _execute, _execute_quickly = pywrap_tfe.TFE_Py_Execute, pywrap_tfe.TFE_Py_FastPathExecute
+
+# Both are called with the next in line, and then with TensorFlow's own arguments.
+Interceptor = tuple[Callable[..., Any], Callable[..., Any]]
+_interceptors: list[Interceptor] = []
 
 op_definition = functools.cache(op_def_registry.get)
 
@@ -78,6 +82,7 @@ def call_function(
 ) -> list[tf.Tensor]:
     """Call a function that `add_function` added. `watch_resources` does not hear of it."""
     attrs = "executor_type", "", "config_proto", settings
+    inputs = pending.computed(inputs)
     try:
         return _execute(context.context()._handle, "", name, inputs, attrs, outputs) or []
     except core._NotOkStatusException as error:
@@ -104,15 +109,30 @@ def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
 
 
+def intercept(quick: Callable[..., Any], slow: Callable[..., Any], *, first: bool = False) -> None:
+    """Every eager operation, on any thread, goes through one of these two functions from now on.
+
+    `quick` gets the arguments as Python gave them, and `slow` gets tensors. The `first` pair stays
+    ahead of all others.
+    """
+    _interceptors.insert(len(_interceptors) if first else 0, (quick, slow))
+    chain = _execute_quickly, _execute
+    for pair in _interceptors:
+        chain = functools.partial(pair[0], chain[0]), functools.partial(pair[1], chain[1])
+    pywrap_tfe.TFE_Py_FastPathExecute, pywrap_tfe.TFE_Py_Execute = chain
+
+
+def execute(*arguments: Any) -> Any:
+    return pywrap_tfe.TFE_Py_Execute(*arguments)
+
+
 def watch_resources(
     heard: Callable[[str, tf.Tensor], None], *, unless: Callable[[str], bool] | None = None
 ) -> None:
     """From now on, call `heard(op, handle)` before an eager operation or function gets a resource.
 
-    Every eager operation, on any thread, goes through one of the two functions replaced here. With
-    no `unless` to exempt some, so does one that is given a variable in place of a tensor.
+    With no `unless` to exempt some, that includes one which is given a variable for a tensor.
     """
-    stock_quickly, stock = pywrap_tfe.TFE_Py_FastPathExecute, pywrap_tfe.TFE_Py_Execute
 
     @functools.cache
     def matters(op: str) -> bool:
@@ -132,14 +152,16 @@ def watch_resources(
             elif unless is None and isinstance(given, BaseResourceVariable):
                 heard(op, given._handle)
 
-    def execute_quickly(runtime: Any, op: str, *rest: Any) -> Any:
+    def quick(stock: Any, runtime: Any, op: str, *rest: Any) -> Any:
         if matters(op):
             look(op, rest)
-        return stock_quickly(runtime, op, *rest)
+        return stock(runtime, op, *rest)
 
-    def execute(runtime: Any, device: str, op: bytes | str, inputs: Any, *rest: Any) -> Any:
+    def slow(
+        stock: Any, runtime: Any, device: str, op: bytes | str, inputs: Any, *rest: Any
+    ) -> Any:
         if matters(name := tf.compat.as_str(op)):
             look(name, inputs)
         return stock(runtime, device, op, inputs, *rest)
 
-    pywrap_tfe.TFE_Py_FastPathExecute, pywrap_tfe.TFE_Py_Execute = execute_quickly, execute
+    intercept(quick, slow)

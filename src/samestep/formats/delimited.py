@@ -63,7 +63,9 @@ def _score(sample: str, separator: str) -> float:
 
 
 def _parse(text: str, separator: str, path: Path) -> list[Row]:
-    if '\\"' in text and (rows := _rows_if_backslashes_escape(text, separator, path)):
+    if '\\"' in text.replace("\\\\", "") and (
+        rows := _rows_if_backslashes_escape(text, separator, path)
+    ):
         return rows
     if separator in _RARELY_QUOTED and not _is_quoted(text, separator):
         return list(_plain_rows(text, separator))

@@ -34,7 +34,7 @@ def read(data: bytes, path: Path, sheet: str | None) -> Table:
                 contents.require_size(sum(part.file_size for part in archive.infolist()), path)
         with calamine.CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
             sheets = {
-                name: _rows(book.get_sheet_by_name(name), path)
+                name: _rows(book.get_sheet_by_name(name, load_merged_cells=False), path)
                 for name in _sheet_names(book, path, sheet)
             }
     except (calamine.CalamineError, zipfile.BadZipFile) as error:

@@ -52,6 +52,7 @@ class Operation:
     # changes a resource or the world. "python": it calls Python, which may do anything.
     effect: Literal["none", "reads", "writes", "python"] = "none"
     stops: bool = False  # Raising an error is part of its job.
+    raises_for: Literal["any", "integers"] | None = None  # Some values of these types, such as 0.
     # "stateful": its kernel keeps the place in a stream of numbers. "keyed": its inputs give that.
     random: Literal["stateful", "keyed"] | None = None
     stateless: str | None = None  # The keyed operation that can stand in for a stateful one.
@@ -62,6 +63,7 @@ class Operation:
     sized_by_data: bool = False  # XLA would fail on it, or compile it again for every batch.
     scatters: bool = False  # It adds entries up into rows, so its result can be a batch again.
     workspace: bool = False  # It is a gradient that takes a private result of its operation.
+    private_from: int | None = None  # Its outputs from this one on are for that gradient alone.
     refuses_determinism: bool = False  # Its kernel for GPUs raises under op determinism.
     role: Role | None = None
 
@@ -132,18 +134,19 @@ _add(
     """
     Abs Acos Acosh Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1
     BesselI1e Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs
-    Conj Cos Cosh Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1
-    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVars Floor FloorDiv
-    FloorMod Greater GreaterEqual Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf
+    Conj Cos Cosh Digamma DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1
+    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVars Floor
+    Greater GreaterEqual Igamma IgammaGradA Igammac Imag Inv InvGrad Invert IsFinite IsInf
     IsNan LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd LogicalNot
-    LogicalOr Maximum Minimum Mod Mul MulNoNan Ndtri NextAfter NotEqual Polygamma Pow
+    LogicalOr Maximum Minimum Mul MulNoNan Ndtri NextAfter NotEqual Polygamma
     RandomGammaGrad Real RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift
     Rint Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus
     SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad
-    TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta
+    Xdivy Xlog1py Xlogy Zeta
     """,
     "elementwise",
 )
+_add("Div FloorDiv FloorMod Mod Pow TruncateDiv TruncateMod", "elementwise", raises_for="integers")
 _add("Add AddV2 AddN", "elementwise", role="addition")
 _add("Neg Cast EnsureShape", "elementwise", role="linear")
 _add("ZerosLike OnesLike", "elementwise", role="filled")
@@ -188,24 +191,27 @@ _add("MatrixBandPart", "*MN->*MN")
 _add("MatrixDiagV3", "diagonal_to_matrix")
 _add("MatrixDiagPartV3", "matrix_to_diagonal")
 _add("MatrixSetDiagV3", "set_diagonal")
-_add("MatrixInverse Cholesky MatrixSquareRoot", "*MN->*MN", cost=_factorization, rows=0)
-_add("MatrixSolve", "*__,*MK->*MK", cost=_factorization, rows=0)
-_add("MatrixTriangularSolve", "~__,~MK->~MK", cost=_factorization, rows=0)
-_add("MatrixSolveLs", "*_N,*_K->*NK", cost=_factorization, rows=0)
-_add("MatrixDeterminant", "*__->*", cost=_factorization, rows=0)
-_add("LogMatrixDeterminant", "*__->*,*", cost=_factorization, rows=0)
-_add("Qr", "*__->*__,*__", cost=_factorization, rows=0)
-_add("Lu", "*MN->*MN,*M", cost=_factorization, rows=0)
-_add("Svd SelfAdjointEigV2", "decomposition", cost=_factorization, rows=0)
+for _names, _axes in (
+    ("MatrixInverse Cholesky MatrixSquareRoot", "*MN->*MN"),
+    ("MatrixSolve", "*__,*MK->*MK"),
+    ("MatrixTriangularSolve", "~__,~MK->~MK"),
+    ("MatrixSolveLs", "*_N,*_K->*NK"),
+    ("MatrixDeterminant", "*__->*"),
+    ("LogMatrixDeterminant", "*__->*,*"),
+    ("Qr", "*__->*__,*__"),
+    ("Lu", "*MN->*MN,*M"),
+    ("Svd SelfAdjointEigV2", "decomposition"),
+):
+    _add(_names, _axes, cost=_factorization, rows=0, raises_for="any")
 _add("FFT IFFT", "*T->*T", cost=_transform, rows=0)
 _add("FFT2D IFFT2D", "*HW->*HW", cost=_transform, rows=0)
 _add("FFT3D IFFT3D", "*DHW->*DHW", cost=_transform, rows=0)
 _add("RFFT IRFFT", "*_->*_", cost=_transform, rows=0)
 _add("RFFT2D IRFFT2D", "*__->*__", cost=_transform, rows=0)
 _add("RFFT3D IRFFT3D", "*___->*___", cost=_transform, rows=0)
-_add("CudnnRNN", "cudnn_rnn", effect="reads", cost=_recurrence)
+_add("CudnnRNN", "cudnn_rnn", effect="reads", cost=_recurrence, private_from=3)
 _add("CudnnRNNBackprop", "cudnn_rnn_gradient", effect="reads", cost=_recurrence, workspace=True)
-_add("CudnnRNNV3", "cudnn_rnn", effect="reads", cost=_recurrence, rows=4)
+_add("CudnnRNNV3", "cudnn_rnn", effect="reads", cost=_recurrence, rows=4, private_from=3)
 _add("CudnnRNNBackpropV3", "cudnn_rnn_gradient", effect="reads", cost=_recurrence, workspace=True)
 
 # Images and volumes.
@@ -261,7 +267,7 @@ _add(
     scatters=True,
 )
 _add("SpaceToBatchND BatchToSpaceND", "space_and_batch")
-_add("FusedBatchNormV3", "batch_norm")
+_add("FusedBatchNormV3", "batch_norm", private_from=3)
 _add("FusedBatchNormGradV3", "batch_norm_gradient", workspace=True)
 
 # Picking entries, and adding them up by their indices.

@@ -5,6 +5,7 @@ that applies, and by marked code where slices or micro-batches keep their statis
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,21 +16,26 @@ from samestep.compat.patching import Patch
 from samestep.passes import markers
 
 
-def patches(*, apart: bool, tapes: int) -> list[Patch]:
-    """Statistics are kept `apart`, or global. `tapes` is how many the step's gradient needs."""
-    return [(keras.layers.BatchNormalization, "call", functools.partial(_call, apart, tapes))]
+def patches(*, apart: bool, tapes: int, eagerly: Callable[[], bool] = bool) -> list[Patch]:
+    """Statistics are kept `apart`, or global. `tapes` is how many the step's gradient needs.
+
+    Outside a traced function, the layer is replaced only when `eagerly` says so.
+    """
+    call = functools.partial(_call, apart, tapes, eagerly)
+    return [(keras.layers.BatchNormalization, "call", call)]
 
 
 def _call(
     apart: bool,
     tapes: int,
+    eagerly: Callable[[], bool],
     stock: Any,
     layer: Any,
     inputs: Any,
     training: Any = None,
     mask: Any = None,
 ) -> Any:
-    ours = tf.inside_function() and training is True and layer.trainable
+    ours = (tf.inside_function() or eagerly()) and training is True and layer.trainable
     unusual = getattr(layer, "renorm", False) or models.has_own_moments(layer)
     if (
         not ours

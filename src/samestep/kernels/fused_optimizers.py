@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from samestep.compat import models
-from samestep.compat.patching import Patch
+from samestep.compat.patching import Override, Patch
 
 _SETTINGS = {
     keras.optimizers.SGD: ("momentum",),
@@ -21,18 +21,28 @@ _SETTINGS = {
 }
 
 
-def patches() -> list[Patch]:
-    return models.optimizer_steps(update=_update, weight_decay=_decay)
+def patches(eagerly: Callable[[], bool] = bool) -> list[Patch]:
+    """Outside a traced function, the kernels are used only when `eagerly` says so."""
+
+    def where_it_fits(own: Override) -> Override:
+        def call(stock: Any, optimizer: Any, *args: Any) -> None:
+            if (tf.inside_function() or eagerly()) and _fits(optimizer):
+                own(stock, optimizer, *args)
+            else:
+                stock(optimizer, *args)
+
+        return call
+
+    return models.optimizer_steps(update=where_it_fits(_update), weight_decay=where_it_fits(_decay))
 
 
 def _fits(optimizer: Any) -> bool:
-    """Whether a step is being traced in which the kernels do all that the optimizer would."""
+    """Whether the kernels do all that the optimizer would."""
     if type(optimizer) not in _SETTINGS or "update_step" in vars(optimizer):
         return False
     settings = [getattr(optimizer, name) for name in _SETTINGS[type(optimizer)]]
     return (
-        tf.inside_function()
-        and not tf.distribute.has_strategy()
+        not tf.distribute.has_strategy()
         and all(isinstance(value, int | float) for value in settings)
         and not getattr(optimizer, "amsgrad", False)
     )
@@ -41,9 +51,6 @@ def _fits(optimizer: Any) -> bool:
 def _update(
     stock: Any, optimizer: Any, gradients: Sequence[Any], weights: Sequence[Any], rate: Any
 ) -> None:
-    if not _fits(optimizer):
-        stock(optimizer, gradients, weights, rate)
-        return
     make = _sgd if isinstance(optimizer, keras.optimizers.SGD) else _adam
     kernel = functools.cache(lambda dtype: make(optimizer, keras.ops.cast(rate, dtype.name)))
     for gradient, weight in zip(gradients, weights, strict=True):
@@ -59,10 +66,9 @@ def _update(
             stock(optimizer, [gradient], [weight], rate)
 
 
-def _decay(stock: Any, optimizer: Any, weights: Sequence[Any]) -> None:
+def _decay(_stock: Any, optimizer: Any, weights: Sequence[Any]) -> None:
     """As in Keras, which works out a learning-rate schedule again for each weight."""
-    if optimizer.weight_decay is None or not _fits(optimizer):
-        stock(optimizer, weights)
+    if optimizer.weight_decay is None:
         return
     rate = optimizer.learning_rate
     share = functools.cache(lambda t: tf.cast(optimizer.weight_decay, t) * tf.cast(rate, t))

@@ -30,6 +30,7 @@ class Input:
     batch_axis: int | None = None  # If it holds the batch.
     in_slices: bool = False  # As a tensor for each slice of this worker, and not whole.
     variable: tf.TensorSpec | None = None  # If it is a variable: as a handle for each device.
+    is_weights: bool = False  # If it is the value of a variable, which every device needs.
     may_be_sharded: bool = False  # If it is a variable of an optimizer that is to be sharded.
     pinned: bool = False  # If it is a variable on the CPU, beside GPUs. It then has one handle.
     contents: tuple[str | int | None, ...] | None = None  # Of a dense shape; "rows" is the batch's.
@@ -102,6 +103,8 @@ def _fact(value: Value, given: Input, batch: Size, placement: Placement) -> Fact
             None if shape.rank is None else tuple(UNKNOWN if n is None else n for n in shape),
             ONCE if given.pinned and placement.count > 1 else REPLICATED,
         )
+    if given.is_weights:
+        return Fact(None, REPLICATED)
     whole = REPLICATED if placement.count == 1 or value.shape == () else ONCE
     if given.contents is not None:
         sizes = [n if isinstance(n, int) else batch if n else UNKNOWN for n in given.contents]

@@ -14,7 +14,10 @@ from samestep.runtime.spread import Program
 
 
 def roles_of(concrete: Concrete, count: int) -> list[str]:
-    """For each flat argument: "dense", a sparse tensor's "shape", ragged "splits", or "other"."""
+    """For each flat argument: "dense", a sparse tensor's "shape", ragged "splits", or "other".
+
+    A session's variables are arguments too, with the role "weights".
+    """
     roles: list[str] = []
     for spec in tf.nest.flatten(concrete.structured_input_signature):
         if isinstance(spec, tf.SparseTensorSpec):
@@ -42,6 +45,8 @@ def describe(
 
     def how(tensor: tf.Tensor, role: str, length: int | None) -> Input:
         own = axis if length == rows else 0
+        if role == "weights":
+            return Input(is_weights=True)
         if rows is None or (length != rows and _length(tensor, role, 0) != rows):
             return spread.describe(tensor)
         if role == "shape":
@@ -52,7 +57,7 @@ def describe(
 
 
 def _length(tensor: tf.Tensor, role: str, axis: int) -> int | None:
-    if role == "other" or (axis and role != "dense") or tensor.shape.rank <= axis:
+    if role in ("other", "weights") or (axis and role != "dense") or tensor.shape.rank <= axis:
         return None
     if role == "shape":
         return int(tensor[0]) or None

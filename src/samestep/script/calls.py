@@ -34,6 +34,9 @@ class Functions:
         self._session, self._fits = session, fits
         self._local, self._devices = threading.local(), threading.RLock()
         self._all: weakref.WeakSet[Function] = weakref.WeakSet()
+        self.around_a_call: Callable[[], contextlib.AbstractContextManager[None]] = (
+            contextlib.nullcontext
+        )
 
     @contextlib.contextmanager
     def of_keras(self, kind: str) -> Iterator[Calls]:
@@ -61,17 +64,21 @@ class Functions:
             self._fits.keeper.forget_counters()
 
     def run(
-        self, function: Function, arguments: list[tf.Tensor], captured: list[tf.Tensor]
+        self,
+        function: Function,
+        arguments: list[tf.Tensor],
+        captured: list[tf.Tensor],
+        make_call: Callable[..., Call] = Call,
     ) -> list[tf.Tensor] | None:
         """The flat outputs, or None if TensorFlow is to run the function as it is."""
         # One call at a time has the devices. A step may be waiting for data from this call.
         if not self._devices.acquire(blocking=function.trains):
-            self._session.count(trains=False, spread=False)
+            function.on_call(False)
             return None
         try:
             if self._fits is None:
                 return function(arguments, captured)
-            return self._fits.call(Call(function, arguments, captured))
+            return self._fits.call(make_call(function, arguments, captured))
         finally:
             self._devices.release()
 
@@ -115,7 +122,8 @@ class Functions:
         self._all.add(function)
         function.for_any_rows = calls.for_any_rows if calls else None
         try:
-            outputs = self.run(function, arguments, captured)
+            with self.around_a_call():
+                outputs = self.run(function, arguments, captured)
         finally:
             function.for_any_rows = None
         result = (

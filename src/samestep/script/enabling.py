@@ -20,15 +20,18 @@ from samestep.kernels import batch_norm, batched_gathers, convolutions, fused_op
 from samestep.passes import recomputing
 from samestep.runs import seeds
 from samestep.runtime import copies
-from samestep.script import accounts, chief, look_ahead, one_device, strategies
+from samestep.script import accounts, chief, look_ahead, strategies
 from samestep.script.calls import Functions
 from samestep.script.counts import counts
+from samestep.script.eager.recorder import Recorder
+from samestep.script.eager.replays import Replays
 from samestep.script.fitting import Fitting
 from samestep.script.journal import Journal
 from samestep.script.pipelines import Pipelines
 from samestep.script.resume.fits import Fits
 from samestep.script.resume.keeper import Keeper
 from samestep.script.session import Session, Telling
+from samestep.script.tf1.sessions import Sessions
 from samestep.storage import working_copy
 from samestep.validation import whole
 
@@ -120,6 +123,9 @@ def enable(
     copies.watch_for_changes()
     functions = Functions(session, fits)
     fitting = Fitting(session, functions, fits)
+    recorder = Recorder(Replays(session, functions, fits))
+    functions.around_a_call = recorder.paused
+    session.on_close.append(recorder.end_step)
     is_repeatable = not own_seeds.is_global if own_seeds else bool(virtual_devices)
     strategies.stand_in()
     scripts.iterate_over_datasets()
@@ -130,16 +136,26 @@ def enable(
             *fitting.keras_3_patches(),
             *look_ahead.patches(),
             *(Pipelines(own_seeds).patches() if is_repeatable else []),
-            *one_device.patches(session, lambda: fits is not None and not fits.is_under_way),
-            *batch_norm.patches(apart=(virtual_devices or 1) > 1, tapes=1),
-            *fused_optimizers.patches(),
+            *Sessions(session, has_a_run_folder=bool(folder)).patches(),
+            *recorder.patches(),
+            *batch_norm.patches(
+                apart=(virtual_devices or 1) > 1,
+                tapes=1,
+                eagerly=lambda: not virtual_devices and recorder.may_fuse_norms(),
+            ),
+            *fused_optimizers.patches(eagerly=recorder.is_recording),
             *batched_gathers.patches(),
             *convolutions.patches(),
             *recomputing.patches(only_where_keras_fails=True),
             *([(keras.Optimizer, "__init__", session.note_optimizer)] if shard_optimizer else []),
         ]
     )
-    patching.after_import("tf_keras", lambda own: patching.install(fitting.keras_2_patches(own)))
+    patching.after_import(
+        "tf_keras",
+        lambda own: patching.install(
+            [*fitting.keras_2_patches(own), *recorder.keras_2_patches(own)]
+        ),
+    )
 
 
 class Status(str):
@@ -171,7 +187,8 @@ def _keep_a_run(session: Session, folder: Path, fresh: bool) -> Fits:
         session.is_closing = True  # There is nothing to sum up.
         raise
     fits = Fits(Keeper(session, journal))
-    session.on_close, norms = fits.close, fits.keeper.norms
+    session.on_close.append(fits.close)
+    norms = fits.keeper.norms
 
     def of_keras_2(tf_keras: ModuleType) -> None:
         optimizers = tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer

@@ -48,12 +48,15 @@ class Function:
         session: Session,
         concrete: Concrete,
         graph: nodes.Function | Exception,
-        count: int,
+        roles: list[str],
         *,
         trains: bool,
         kind: str | None,
     ) -> None:
-        """`kind` is that of Keras's step, if it is one: "train", "test" or "predict"."""
+        """`roles` are the arguments', as `batches.roles_of` gives them.
+
+        `kind` is that of Keras's step, if it is one: "train", "test" or "predict".
+        """
         self._session, self.concrete, self.trains = session, concrete, trains
         placement = session.placement
         if not trains and kind != "test":  # The other workers may not call it.
@@ -63,7 +66,11 @@ class Function:
         # The seed serves only a script that has set none, and so is not to be repeated.
         seed = secrets.randbits(63)
         self.engine = Spread(concrete, placement, tuning.choose(placement), seed, graph)
-        self._roles = batches.roles_of(concrete, count)
+        self._roles = roles
+        # Hears whether a call was spread.
+        self.on_call: Callable[[bool], None] = lambda is_spread: session.count(
+            trains=trains, spread=is_spread
+        )
         self.captured: list[tf.Tensor] = concrete.captured_inputs
         self.is_rewritten = True
         self._prepared: dict[tuple[tuple[int, ...], ...], Prepared] = {}
@@ -103,7 +110,14 @@ class Function:
         if not (trains or costly or (kind and any(x.shape.rank for x in arguments))):
             return None
         trains = kind == "train" or (trains and kind is None)
-        return cls(session, concrete, graph, len(arguments), trains=trains, kind=kind)
+        return cls(
+            session,
+            concrete,
+            graph,
+            batches.roles_of(concrete, len(arguments)),
+            trains=trains,
+            kind=kind,
+        )
 
     def __call__(
         self, arguments: list[tf.Tensor], captured: list[tf.Tensor]
@@ -126,7 +140,7 @@ class Function:
             error.add_note(spread.out_of_memory(error, program.placement, rows, script=True))
             raise
         finally:
-            self._session.count(trains=self.trains, spread=is_spread and self.is_rewritten)
+            self.on_call(is_spread and self.is_rewritten)
 
     def split(self, engine: Spread, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """Call it through this engine, which is its own or one of the check's."""
@@ -163,8 +177,8 @@ class Function:
     def _twin(self) -> "Function":
         assert self.for_any_rows
         concrete = self.for_any_rows()
-        graph, count = spread.try_to_read(concrete), len(self._roles)
-        return Function(self._session, concrete, graph, count, trains=self.trains, kind=self._kind)
+        graph, roles = spread.try_to_read(concrete), self._roles
+        return Function(self._session, concrete, graph, roles, trains=self.trains, kind=self._kind)
 
     def prepared(self, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Prepared:
         """It is compiled, and any warning is given, when such arguments first come."""

@@ -56,7 +56,7 @@ class Session:
         self._warned: set[str] = set()
         self.sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_chief, self.is_closing = topology.is_chief(), False
-        self.on_close: Callable[[], None] = lambda: None
+        self.on_close: list[Callable[[], None]] = []  # The last is called first.
         self._process = os.getpid()
         self.settings = {
             "command": [] if "ipykernel" in sys.modules else list(sys.argv),  # A kernel's changes.
@@ -74,6 +74,10 @@ class Session:
         if placed.mesh.workers.count > 1:
             signals.take_back()
         return placed
+
+    @property
+    def has_a_chosen_layout(self) -> bool:
+        return bool(self._devices or self._virtual_devices)
 
     def note_optimizer(self, stock_init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(optimizer, *args, **kwargs)
@@ -136,7 +140,8 @@ class Session:
             try:
                 if self._profile is not None:
                     print(self._profile.summary(self._timing), file=sys.stderr)
-                self.on_close()
+                for action in reversed(self.on_close):
+                    action()
             finally:
                 if self._telling.explain and self.is_chief:
                     print(accounts.text(self.accounts), file=sys.stderr)

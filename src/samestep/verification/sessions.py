@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import older_apis, patching
-from samestep.script.one_device import needs_gradients
+from samestep.script.tf1 import cutting, sessions
 from samestep.verification.recorder import Recorder
 
 
@@ -16,7 +16,7 @@ class SessionWatcher:
     """It follows the weights, and the losses that a step fetches. Gradients stay in the graph."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._trains = recorder, functools.cache(needs_gradients)
+        self._recorder, self._trains = recorder, functools.cache(_needs_gradients)
         self._known: set[tuple[Any, str]] = set()
         self._in_a_step = False
 
@@ -67,6 +67,10 @@ class SessionWatcher:
         """Whether the graph has a gradient of it, which it has not of an accuracy."""
         scope = f"/{fetch.op.name}_grad/"
         return any(scope in operation.name for operation in graph.get_operations())
+
+
+def _needs_gradients(operation: tf.Operation) -> bool:
+    return any(map(sessions.is_a_gradient, cutting.needed([operation], ())))
 
 
 def _read(session: Any, variable: Any) -> np.ndarray:

@@ -195,7 +195,7 @@ class Fit:
         keeper = self.keeper
         if call.counters:
             self._random[id(call.function)] = call
-        if self._batch is None or not call.function.trains:
+        if self._batch is None or call.is_eager or not call.function.trains:
             keeper.variables.read(call.read)
             return keeper.execute(call)
         if not any(call.function is known.function for known in self.calls):

@@ -81,9 +81,13 @@ class Fits:
             return call.blank_outputs()
         return self._current.call(call) if self._current else self._loops.call(call)
 
+    def note_eager_step(self, loss: tf.Tensor | None) -> None:
+        if self._current is None:
+            self._loops.note_eager_step(loss)
+
     def close(self) -> None:
         try:
-            self._loops.end()
+            self._loops.close()
         finally:
             self.keeper.journal.close(self._write_model)
 

@@ -31,6 +31,7 @@ class Call:
     function: Function
     arguments: list[tf.Tensor]
     captured: list[tf.Tensor]
+    is_eager = False  # Whether the function was made from a step that ran eagerly.
 
     def __post_init__(self) -> None:
         given, engine = [*self.arguments, *self.captured], self.function.engine
@@ -52,9 +53,13 @@ class Call:
         outputs = self.function.concrete.outputs
         return [tf.zeros([size or 0 for size in x.shape or ()], x.dtype) for x in outputs]
 
-    def run(self, arguments: list[tf.Tensor]) -> None:
-        if self.function(arguments, self.captured) is None:
-            checking.call_as_it_is(self.function.concrete, [*arguments, *self.captured])
+    def to_record(self, outputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        return outputs
+
+    def run(self, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+        if (outputs := self.function(arguments, self.captured)) is None:
+            return checking.call_as_it_is(self.function.concrete, [*arguments, *self.captured])
+        return outputs
 
 
 class Keeper:

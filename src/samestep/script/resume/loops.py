@@ -25,6 +25,7 @@ from samestep.script.resume.recordings import Recorded
 
 _TIME_FOR_CHECKPOINTS = 0.02  # As a share of the loop's.
 _LEAST_SECONDS = 5
+_MOST_EAGER_STEPS = 1000
 _OWN_CHECKPOINTS = "Save and restore it with a tf.train.CheckpointManager."
 _TABLE_WRITES = ("LookupTableInsertV2", "LookupTableRemoveV2")
 
@@ -44,6 +45,7 @@ class Loops:
         self._keeper = keeper
         self._facts: weakref.WeakKeyDictionary[Function, _Facts] = weakref.WeakKeyDictionary()
         self._current: Loop | None = None
+        self._eager_steps: list[dict[str, float]] = []  # That no log has yet.
 
     def call(self, call: Call) -> list[tf.Tensor] | None:
         keeper, function = self._keeper, call.function
@@ -59,6 +61,20 @@ class Loops:
                 keeper.recordings.load()
                 self._current = Loop(keeper, call)
             return self._call(call, facts, self._current)
+
+    def note_eager_step(self, loss: tf.Tensor | None) -> None:
+        """Such a step is computed in every run. It is logged with the next one that is replayed."""
+        self._eager_steps.append({} if loss is None else {"loss": float(loss)})
+        del self._eager_steps[:-_MOST_EAGER_STEPS]
+
+    def _log_eager_steps(self) -> None:
+        while self._eager_steps:
+            self._keeper.journal.step(self._eager_steps.pop(0))
+
+    def close(self) -> None:
+        if self._current and self._current.is_training:
+            self._log_eager_steps()
+        self.end()
 
     def end(self) -> None:
         loop, self._current = self._current, None
@@ -82,11 +98,14 @@ class Loops:
             loop.owns(call)
         if key and found:
             keeper.variables.leave_out(call.run, call.arguments, call.read, call.written, key)
+            call.arguments = []  # They have been put by, and are not to stay in memory.
             if trained:
+                self._eager_steps.clear()
                 trained.follow(found)
             return found.tensors()
         if trained:
             trained.train()
+            self._log_eager_steps()
         if trained or any(variables.of(handle).is_stale for handle in call.read):
             keeper.variables.catch_up()
         if key is None:
@@ -94,7 +113,7 @@ class Loops:
         outputs = keeper.execute(call, key)
         if key and outputs is not None:
             step = keeper.journal.steps + function.trains
-            keeper.recordings.record(key, step, functools.partial(list, outputs))
+            keeper.recordings.record(key, step, functools.partial(call.to_record, outputs))
         if trained:
             trained.stepped(call, outputs)
         return outputs
@@ -125,7 +144,7 @@ class Loop:
         }
         self._followed: Recorded | None = None  # The last step that was left out.
         self._saved_step, self._read_at = 0, 0
-        self._is_training = False
+        self.is_training = False
         self._saved_at, self._seconds = time.monotonic(), float(_LEAST_SECONDS)
 
     def shares_with(self, call: Call) -> bool:
@@ -135,9 +154,9 @@ class Loop:
         self._handles.update((id(handle), handle) for handle in call.written)
 
     def follow(self, recorded: Recorded) -> None:
-        if self._is_training:  # It has come back to what is stored, as after a changed evaluation.
+        if self.is_training:  # It has come back to what is stored, as after a changed evaluation.
             self._journal.end_job()
-            self._is_training, self._followed = False, None
+            self.is_training, self._followed = False, None
         if self._followed is None or self._followed.job != recorded.job:
             job = jobs.StoredJob(self._journal.path, recorded.job)
             stored = self._journal.from_chief(job.checkpoints.newest)
@@ -151,10 +170,10 @@ class Loop:
 
     def train(self) -> None:
         """Before a step that is really computed."""
-        if self._is_training:
+        if self.is_training:
             return
         keeper, journal, last = self._keeper, self._journal, self._followed
-        self._is_training, keeper.on_read = True, self._on_read
+        self.is_training, keeper.on_read = True, self._on_read
         if last is None:
             keeper.say_why_anew("this loop", self._description, journal.unused("loop"))
             journal.begin(self._description, goes_on_after=self._steps_before_start)
@@ -213,7 +232,7 @@ class Loop:
     def end(self) -> None:
         keeper, last = self._keeper, self._followed
         keeper.on_read = None
-        if self._is_training:
+        if self.is_training:
             is_shared = any(map(shards.spans_workers, self._handles.values()))
             if self._journal.steps > self._saved_step and not (self.has_given_up or is_shared):
                 self._save(alone=True)

@@ -150,6 +150,13 @@ class Variables:
                 self._make_the_calls()
             self._forget_the_calls()
 
+    def make_the_calls(self) -> bool:
+        """Those that were left out. Return whether there were any."""
+        with self._lock:
+            if were_any := bool(self._followed):
+                self._make_the_calls()
+            return were_any
+
     def _fetch(self, handle: tf.Tensor) -> bool:
         if (value := self._stored(self.version(handle))) is not None:
             self._set(handle, value)

@@ -1,0 +1,1 @@
+"""Eager training loops: each step is recorded as Python runs it, and then run as one function."""
