@@ -60,6 +60,7 @@ def run(folder, script, *words, stop=None, environment=None):
 def _run(folder, words, stop, environment, steps):
     os.chdir(folder)
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     tempfile.tempdir = None  # It is chosen again, by the new environment.
     for name in ("stdout", "stderr"):
         with open(f".{name}", "w") as file:

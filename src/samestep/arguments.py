@@ -11,12 +11,20 @@ from samestep.errors import InputError
 from samestep.formats import workbooks
 from samestep.storage import remote, working_copy
 from samestep.storage.files import local_path, url_scheme
+from samestep.validation import byte_count
 
 
 def path(text: str) -> Path:
     """The `parser` of an argument that takes a local path."""
     try:
         return local_path(text)
+    except InputError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _memory(text: str) -> int:
+    try:
+        return byte_count(text)
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
 
@@ -114,7 +122,32 @@ ShardOptimizer = Annotated[
         "--shard-optimizer",
         help="Let each device keep and update only its share of the optimizer's state (ZeRO stage "
         "1), to save memory.",
-        show_default="off",
+        show_default="if it does not fit",
+    ),
+]
+ShardWeights = Annotated[
+    bool,
+    typer.Option(
+        "--shard-weights",
+        help="Let each device keep only its share of the weights, of their gradients and of the "
+        "optimizer's state (ZeRO stage 3).",
+        show_default="if they do not fit",
+    ),
+]
+MicroBatches = Annotated[
+    int,
+    count(
+        "Run each device's rows in this many parts, to save memory. The result is the same.",
+        "as many as it takes to fit",
+    ),
+]
+MemoryPerDevice = Annotated[
+    Any,
+    typer.Option(
+        parser=_memory,
+        metavar="SIZE",
+        help="The memory that a step may use on each device, such as 12GiB.",
+        show_default="all that is free",
     ),
 ]
 VirtualDevices = Annotated[

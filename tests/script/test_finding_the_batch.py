@@ -7,6 +7,7 @@ import tensorflow as tf
 from samestep.errors import SamestepWarning
 from samestep.graph import reading
 from samestep.partition import rewrite
+from samestep.partition.placement import Resources
 from samestep.script.functions import Function
 from samestep.script.session import Session, Telling
 
@@ -22,7 +23,7 @@ def prepared(loss_of, shape):
 
     arguments = [tf.ones(shape, tf.float64)]
     concrete = step.get_concrete_function(*arguments)
-    function = Function.of(Session(3, None, None, Telling()), concrete, arguments, None)
+    function = Function.of(Session(Resources(3), None, Telling()), concrete, arguments, None)
     return function.prepared(arguments, concrete.captured_inputs)
 
 

@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from samestep.arguments import Devices, Gpus, Quiet, ShardOptimizer, VirtualDevices, folder
+from samestep.arguments import (
+    Devices,
+    Gpus,
+    MemoryPerDevice,
+    MicroBatches,
+    Quiet,
+    ShardOptimizer,
+    ShardWeights,
+    VirtualDevices,
+    folder,
+)
 from samestep.cluster import topology
 from samestep.runs import seeds
 from samestep.script import launching
@@ -58,7 +68,10 @@ def run(
     ] = False,
     seed: Seed = None,
     virtual_devices: VirtualDevices = None,
+    micro_batches: MicroBatches = 1,
     shard_optimizer: ShardOptimizer = False,
+    shard_weights: ShardWeights = False,
+    memory_per_device: MemoryPerDevice = None,
     verify: Annotated[
         bool,
         typer.Option(
@@ -114,7 +127,10 @@ def run(
         "devices": devices,
         "directory": directory,
         "virtual_devices": virtual_devices,
+        "micro_batches": micro_batches,
         "shard_optimizer": shard_optimizer,
+        "shard_weights": shard_weights,
+        "memory_per_device": memory_per_device,
         "seed": seed,
         "fresh": fresh,
         "verify": verify,

@@ -11,7 +11,16 @@ from typing import Annotated, Any
 
 import typer
 
-from samestep.arguments import Gpus, ShardOptimizer, VirtualDevices, count, path
+from samestep.arguments import (
+    Gpus,
+    MemoryPerDevice,
+    MicroBatches,
+    ShardOptimizer,
+    ShardWeights,
+    VirtualDevices,
+    count,
+    path,
+)
 from samestep.cluster import gpus as gpu_choice
 from samestep.cluster import nvidia, topology
 from samestep.errors import InputError
@@ -51,7 +60,10 @@ def verify(
         typer.Option(min=0, max=2**31 - 1, help="Every run starts with this seed."),
     ] = 0,
     virtual_devices: VirtualDevices = None,
+    micro_batches: MicroBatches = 1,
     shard_optimizer: ShardOptimizer = False,
+    shard_weights: ShardWeights = False,
+    memory_per_device: MemoryPerDevice = None,
     output: Annotated[
         Format, typer.Option("--format", help="text for people, or json for programs.")
     ] = Format.text,
@@ -92,7 +104,10 @@ def verify(
     options = {
         "devices": devices,
         "virtual_devices": virtual_devices,
+        "micro_batches": micro_batches,
         "shard_optimizer": shard_optimizer,
+        "shard_weights": shard_weights,
+        "memory_per_device": memory_per_device,
     }
     dialect = "tf1" if tf1 else "keras2" if keras2 else ""
     request = Request(script, arguments or [], module, dialect, seed, steps, timeout, options)

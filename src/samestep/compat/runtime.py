@@ -10,6 +10,7 @@ from samestep.compat import pending, versions
 
 with versions.private_names():
     from tensorflow.python import pywrap_tfe
+    from tensorflow.python.client import device_lib
     from tensorflow.python.eager import context, core
     from tensorflow.python.framework import config, function_def_to_graph, kernels, op_def_registry
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
@@ -87,6 +88,21 @@ def call_function(
         return _execute(context.context()._handle, "", name, inputs, attrs, outputs) or []
     except core._NotOkStatusException as error:
         raise core._status_to_exception(error) from None
+
+
+def assign_unheard(handle: tf.Tensor, value: tf.Tensor) -> None:
+    """For a value that the variable is known to have. `watch_resources` does not hear of it."""
+    attrs = "dtype", value.dtype.as_datatype_enum
+    try:
+        _execute(context.context()._handle, "", "AssignVariableOp", [handle, value], attrs, 0)
+    except core._NotOkStatusException as error:
+        raise core._status_to_exception(error) from None
+
+
+def gpu_memory_limits() -> list[int]:
+    """How many bytes TensorFlow may take on each of this process's GPUs."""
+    found = device_lib.list_local_devices(session_config())
+    return [device.memory_limit for device in found if device.device_type == "GPU"]
 
 
 def is_deterministic() -> bool:

@@ -5,6 +5,7 @@ inlined. And the body of a loop or a branch refers directly to the values around
 closure does, so a loop's inputs are only the values that change from one iteration to the next.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ Shape = tuple[int | None, ...] | None
 
 CALL = "StatefulPartitionedCall"  # The engine makes one only for a node that must run apart.
 JOIN = "_Join"  # What waits for it waits for what it follows, on every device.
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
 
 
 class Slice(NamedTuple):
@@ -25,8 +27,7 @@ class Slice(NamedTuple):
 
     number: int  # In the order of the rows, over all workers.
     device: int  # Among this worker's devices.
-    turn: int  # A device finishes the slices of one turn before it starts the next.
-    group: int  # Slices of one group share their batch statistics.
+    length: int = 1  # It stands for so many slices from `number` on, which one loop runs.
 
 
 class Exchange(NamedTuple):
@@ -34,7 +35,7 @@ class Exchange(NamedTuple):
 
     shape: tuple[int, ...] | None = None  # If it is known.
     slices: Sequence[Slice] = ()  # That give its inputs. With none, each worker gives one.
-    group: int | None = None  # If it is a sum within one group of slices.
+    of_pieces: bool = False  # Whether each device gives one input, for its piece of a tensor.
 
 
 @dataclass(eq=False, slots=True)
@@ -109,6 +110,10 @@ class Node:
         return operations.of(self.op).effect != "none"
 
     @property
+    def is_of_a_gradient(self) -> bool:
+        return names_a_gradient(self.name)
+
+    @property
     def has_collective(self) -> bool:
         return any(node.operation.role == "collective" for node in self.leaves())
 
@@ -164,6 +169,11 @@ class Function:
             for value in node.inputs
             if value.dtype == tf.resource
         }
+
+
+def names_a_gradient(name: str) -> bool:
+    """Whether an operation's name lies in a scope of `tf.gradients` or of a GradientTape."""
+    return bool(_GRADIENT_SCOPE.search(name))
 
 
 def free_values(functions: list[Function]) -> list[Value]:

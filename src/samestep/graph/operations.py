@@ -367,7 +367,11 @@ _add(
 # Variables, tables and the world.
 _add("ReadVariableOp", effect="reads", role="access")
 _add("AssignVariableOp AssignAddVariableOp AssignSubVariableOp", effect="writes", role="access")
-_add("ResourceApplyAdam ResourceApplyKerasMomentum", effect="writes", role="fused update")
+_add(
+    "ResourceApplyAdam ResourceApplyKerasMomentum ResourceApplyGradientDescent",
+    effect="writes",
+    role="fused update",
+)
 _add("VariableShape", effect="reads", role="shape")
 _add("ResourceGatherNd VarIsInitializedOp LookupTableSizeV2", effect="reads")
 _add("LookupTableFindV2", "lookup", effect="reads")
@@ -389,5 +393,5 @@ _add(
 
 # Samestep's own. `partition/plan/moves.py` says what the moves do.
 _add("_Rows _Join _Known _Same _Check _AllReduce")
-_add("_Scatter _Broadcast _Addend _Piece", role="move")
-_add("_Gather _Sum _Reduce _ReduceScatter _AllGather _SumPieces", role="exchange")
+_add("_Scatter _Turn _Broadcast _Addend _Piece", role="move")
+_add("_Gather _Sum _Reduce _ReduceScatter _AllGather _SumPieces _SumOnDevice", role="exchange")

@@ -11,16 +11,17 @@ from samestep.graph.nodes import Function, Node, Value
 from samestep.graph.pruning import prune
 from samestep.graph.verifying import verify
 from samestep.partition.collectives import exchanges
-from samestep.partition.lower import emitting
+from samestep.partition.lower import emitting, loops
 from samestep.partition.lower.scope import HOST, Lowering, Scope
 from samestep.partition.placement import Placement
-from samestep.partition.plan import order
+from samestep.partition.plan import gathering, order, stages
 from samestep.partition.plan.analysis import Analysis
 from samestep.partition.plan.decisions import Record
 from samestep.partition.plan.moves import Mover
 from samestep.partition.plan.plan import Plan
 from samestep.partition.shapes.facts import ONCE, REPLICATED, Fact, Layout
 from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Size, Symbol
+from samestep.partition.sharding import Sharded
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,11 @@ class Input:
     """How the caller passes one input of the one-device graph."""
 
     batch_axis: int | None = None  # If it holds the batch.
-    in_slices: bool = False  # As a tensor for each slice of this worker, and not whole.
+    in_slices: bool = False  # As a tensor for each of `Placement.slices`, and not whole.
     variable: tf.TensorSpec | None = None  # If it is a variable: as a handle for each device.
     is_weights: bool = False  # If it is the value of a variable, which every device needs.
-    may_be_sharded: bool = False  # If it is a variable of an optimizer that is to be sharded.
+    of_an_optimizer: bool = False  # If it is such a variable.
+    may_be_sharded: bool = True  # Not so a variable that the script has pinned to the CPU.
     pinned: bool = False  # If it is a variable on the CPU, beside GPUs. It then has one handle.
     contents: tuple[str | int | None, ...] | None = None  # Of a dense shape; "rows" is the batch's.
     extra_rows: int | None = None  # If its first axis is longer than the batch, by how much.
@@ -43,7 +45,7 @@ def plan(
     placement: Placement,
     *,
     rows: int | None,
-    sharded: set[Value],
+    sharded: Sharded,
 ) -> Plan:
     """With `rows` the plan is for that batch size; else for any that gives each slice a row.
 
@@ -55,9 +57,9 @@ def plan(
     facts = {value: _fact(value, given, bounds[-1], placement) for value, given in pairs}
     record = Record(placement.count, bounds[-1], facts)
     variables = {value for value, given in pairs if given.variable and not given.pinned}
-    # With virtual devices, a gradient and its norm must be added up alike on any count.
-    scattered = {facts[v].dims for v in sharded & variables if not placement.virtual}
-    Analysis(record, placement.groups, variables, sharded, scattered).fill_in(source)
+    if placement.loops:
+        _take_turns(source, record, [value for value, given in pairs if given.in_slices])
+    Analysis(record, placement.groups, variables, sharded).fill_in(source)
     order.settle(record, source)
     # The analysis has said how the arguments are best split. They arrive whole.
     for value, given in pairs:
@@ -65,9 +67,24 @@ def plan(
             record.arguments.add(value)
             if placement.count > 1:
                 facts[value] = dataclasses.replace(facts[value], layout=ONCE)
-    Mover(record, bool(scattered), placement.groups < placement.count).insert(source)
+    Mover(record, bool(sharded.sums), placement.groups < placement.count).insert(source)
+    # Virtual devices have unlike numbers of slices, and so cannot meet in each.
+    if placement.shards == "weights" and not (placement.virtual and placement.loops):
+        gathering.just_in_time(record, source, in_loops=placement.loops)
     verify(source, "after planning")
-    return Plan(source, record, placement, bounds)
+    schedules = stages.schedule(record, source) if placement.loops else stages.Schedules()
+    return Plan(source, record, placement, bounds, schedules=schedules)
+
+
+def _take_turns(source: Function, record: Record, inputs: list[Value]) -> None:
+    turns = {value: Node("_Turn", "rows", [value]) for value in inputs}
+    own = {value: node.add_output(value.dtype, value.shape) for value, node in turns.items()}
+    for node in source.walk():
+        node.inputs = [own.get(value, value) for value in node.inputs]
+    for function in (source, *(inner for node in source.walk() for inner in node.functions)):
+        function.outputs = [own.get(value, value) for value in function.outputs]
+    source.nodes[:0] = turns.values()
+    record.given_by_device.update(inputs)
 
 
 def lower(
@@ -91,6 +108,7 @@ def lower(
     emitting.write(scope, source)
     target.outputs = [scope.tensor(value, 0) for value in source.outputs]
     prune(target)
+    loops.finish_each_turn_first(target)
     plan.unused = _unused(source, lowering, set(target.walk()))
     exchanges.lower(target, placement, bucket_bytes)
     return target

@@ -6,7 +6,7 @@ all-reduced: the whole table if it is small, and else only the rows that the bat
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
@@ -20,8 +20,13 @@ _DENSE_UPDATES = {
 }
 
 
-def rewrite(function: Function, shapes: dict[Value, tf.TensorShape], large_bytes: float) -> None:
-    """`shapes` has the shape of each variable, by its handle."""
+def rewrite(
+    function: Function,
+    shapes: dict[Value, tf.TensorShape],
+    large_bytes: float,
+    sharded: Collection[object],
+) -> None:
+    """`shapes` has each variable's shape, by its handle. Tables of `sharded` shapes are left."""
 
     def replace(node: Node, into: Function) -> Sequence[Value] | None:
         if node.op == "UnsortedSegmentSum":
@@ -31,6 +36,8 @@ def rewrite(function: Function, shapes: dict[Value, tf.TensorShape], large_bytes
         else:
             return None
         if not shape or None in shape or not values.shape or not values.dtype.is_floating:
+            return None
+        if shape in sharded:
             return None
         builder = Builder(into)
         if tf.TensorShape(shape).num_elements() * values.dtype.size < large_bytes:

@@ -55,6 +55,11 @@ def kind(node: Node) -> str | None:
     return rest.split("_")[0] if found and node.operation.role == "identity" else None
 
 
+def normalizes(node: Node) -> bool:
+    """Whether it belongs to a batch norm whose statistics can be taken for each slice."""
+    return bool(kind(node) or (node.op == "FusedBatchNormV3" and node.attr("is_training")))
+
+
 def _marked(forward: Mark, backward: Mark) -> Mark:
     def with_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Mark]:
         def gradient(dy: tf.Tensor) -> tf.Tensor:

@@ -11,8 +11,11 @@ from samestep.arguments import (
     Devices,
     Encoding,
     Gpus,
+    MemoryPerDevice,
+    MicroBatches,
     Quiet,
     ShardOptimizer,
+    ShardWeights,
     VirtualDevices,
     count,
     data_path,
@@ -51,12 +54,11 @@ class TrainingOptions:
     batch_size: Annotated[
         int | None, count("The number of examples in a step, over all devices and workers.")
     ] = None
-    micro_batches: Annotated[
-        int,
-        count("Split each batch into this many parts and add up their gradients, to save memory."),
-    ] = 1
+    micro_batches: MicroBatches = 1
     virtual_devices: VirtualDevices = None
     shard_optimizer: ShardOptimizer = False
+    shard_weights: ShardWeights = False
+    memory_per_device: MemoryPerDevice = None
     epochs: Annotated[
         int | None, count("The number of epochs to train for, including those already done.")
     ] = None

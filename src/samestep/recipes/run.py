@@ -53,7 +53,6 @@ class Run:
             model=self.model,
             step=step,
             global_batch_size=self.job["global_batch_size"],
-            micro_batches=self.job["micro_batches"] or 1,
             precision=self.job["precision"],
             seed=self.job["seed"],
             devices=devices,

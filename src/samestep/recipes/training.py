@@ -71,6 +71,8 @@ class Training:
             micro_batches=options.micro_batches,
             virtual_devices=options.virtual_devices,
             shard_optimizer=options.shard_optimizer,
+            shard_weights=options.shard_weights,
+            memory_per_device=options.memory_per_device,
             precision=options.precision,
             seed=options.seed,
             directory=options.out,

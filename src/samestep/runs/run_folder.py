@@ -119,6 +119,7 @@ class RunFolder:
     def require_same(self, job: dict[str, Any]) -> None:
         if (stored := self.description()) is None:
             return
+        stored["job"].pop("micro_batches", None)  # Up to e04056f, it could change the result.
         differing = identity.differences(stored["job"], job)
         if _keras_release(stored) != versions.release(versions.installed("Keras") or ""):
             differing = [found for found in differing if not _may_follow_keras(*found)]

@@ -17,6 +17,7 @@ import tensorflow as tf
 from samestep.cluster.mesh import Mesh
 from samestep.cluster.workers import Workers
 from samestep.compat import runtime
+from samestep.compat.variable_creation import OURS
 from samestep.errors import SamestepError
 from samestep.graph import operations, reading
 
@@ -48,7 +49,9 @@ class Copies:
                 fits = spec is not None and spec.shape.is_compatible_with(value.shape)
                 shape = spec.shape if spec and fits else tf.TensorShape(None)
                 with tf.device(device):
-                    self.variables[device] = tf.Variable(tf.identity(value), False, shape=shape)
+                    self.variables[device] = tf.Variable(
+                        tf.identity(value), False, name=OURS, shape=shape
+                    )
             elif device not in self.current:
                 tf.raw_ops.AssignVariableOp(resource=self.variables[device].handle, value=value)
         self.current = frozenset() if self.volatile else self.current.union(devices)

@@ -1,4 +1,4 @@
-"""Optimizer variables of which each replica keeps a piece.
+"""Variables of which each replica keeps a piece.
 
 While a variable is sharded, the user's own holds no entries. Any eager operation on it, such as a
 read by `model.save`, first puts it together again, and the next step shards it anew.
@@ -7,19 +7,20 @@ read by `model.save`, first puts it together again, and the next step shards it 
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from samestep.cluster.mesh import Mesh
 from samestep.compat import models, runtime
+from samestep.compat.variable_creation import OURS
 from samestep.partition import sharding
 from samestep.runtime import copies
 from samestep.runtime.deferred import Deferred
 
-# Both are attributes of a variable's handle.
-_ALLOWED, _PIECES = "samestep_may_be_sharded", "samestep_pieces"
+# These are attributes of a variable's handle.
+_OF_AN_OPTIMIZER, _ON_THE_HOST, _PIECES = "samestep_slot", "samestep_on_host", "samestep_pieces"
 
 
 @dataclass
@@ -28,16 +29,26 @@ class _Pieces:
     variables: list[tf.Variable]  # One for each of this worker's devices.
 
 
-def allow(optimizers: Iterable[keras.Optimizer]) -> None:
-    """Let the steps that are compiled from now on shard these optimizers' variables."""
-    _watch_for_uses()
+def note_optimizers(optimizers: Iterable[Any]) -> None:
+    """Let the steps that are compiled from now on know these optimizers' variables."""
     for optimizer in optimizers:
-        for variable in optimizer.variables:
-            setattr(models.storage(variable).handle, _ALLOWED, True)
+        own = getattr(optimizer, "variables", ())  # A method, in Keras 2.
+        own = own() if callable(own) else own
+        for variable in filter(lambda one: hasattr(one, "handle"), map(models.storage, own)):
+            setattr(variable.handle, _OF_AN_OPTIMIZER, True)
 
 
-def is_allowed(handle: tf.Tensor) -> bool:
-    return hasattr(handle, _ALLOWED)
+def is_of_an_optimizer(handle: tf.Tensor) -> bool:
+    return hasattr(handle, _OF_AN_OPTIMIZER)
+
+
+def note_made_on_the_host(handle: tf.Tensor) -> None:
+    setattr(handle, _ON_THE_HOST, True)
+
+
+def was_made_on_the_host(handle: tf.Tensor) -> bool:
+    """By samestep, for want of room. One that the script has put there stays there."""
+    return hasattr(handle, _ON_THE_HOST)
 
 
 def spans_workers(handle: tf.Tensor) -> bool:
@@ -48,14 +59,16 @@ def spans_workers(handle: tf.Tensor) -> bool:
 def handles(handle: tf.Tensor, mesh: Mesh) -> list[tf.Tensor]:
     """Those of this worker's pieces. The variable is sharded now, if it was not."""
     if not hasattr(handle, _PIECES) or getattr(handle, _PIECES).mesh is not mesh:
+        _watch_for_uses()
         with tf.device(handle.device):
-            flat, variables = tf.reshape(copies.read(handle), [-1]), []
+            whole = copies.read(handle)
+            flat, variables = tf.reshape(whole, [-1]), []
         for device, replica in zip(mesh.devices, mesh.local, strict=True):
-            own = sharding.piece(flat.shape[0], mesh, replica)
+            own = sharding.piece(whole.shape, mesh, replica)
             with tf.device(handle.device):  # A slice alone would keep the whole tensor in memory.
                 entries = tf.raw_ops.DeepCopy(x=flat[own.start : own.stop])
             with tf.device(device):
-                variables.append(tf.Variable(entries, False, shape=tf.TensorShape(None)))
+                variables.append(tf.Variable(entries, False, name=OURS, shape=tf.TensorShape(None)))
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0], flat.dtype))
         copies.of(handle).variables.clear()
         setattr(handle, _PIECES, _Pieces(mesh, variables))
@@ -73,7 +86,7 @@ def value(handle: tf.Tensor) -> np.ndarray:
     for device, entries in enumerate(own):
         parts = [entries] if mesh.workers.count == 1 else mesh.workers.gather_bytes(entries.data)
         for worker, part in enumerate(parts):
-            place = sharding.piece(whole.size, mesh, worker * len(own) + device)
+            place = sharding.piece(spec.shape, mesh, worker * len(own) + device)
             whole[place.start : place.stop] = np.frombuffer(part, whole.dtype)
     return whole.reshape(spec.shape)
 
@@ -90,8 +103,21 @@ def join(handle: tf.Tensor) -> None:
     if hasattr(handle, _PIECES):
         whole = value(handle)
         delattr(handle, _PIECES)
-        with tf.init_scope():
-            tf.raw_ops.AssignVariableOp(resource=handle, value=whole)
+        with tf.init_scope(), tf.device("CPU:0"):
+            runtime.assign_unheard(handle, tf.constant(whole))
+
+
+def assign(handle: tf.Tensor, whole: np.ndarray) -> None:
+    """To any variable. One that is sharded is not put together first."""
+    spec = runtime.variable_spec(handle)
+    assert spec
+    if not hasattr(handle, _PIECES):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(whole, spec.dtype))
+        return
+    pieces = getattr(handle, _PIECES)
+    for variable, replica in zip(pieces.variables, pieces.mesh.local, strict=True):
+        own = sharding.piece(spec.shape, pieces.mesh, replica)
+        variable.assign(whole.reshape(-1)[own.start : own.stop])
 
 
 @functools.cache

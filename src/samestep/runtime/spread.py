@@ -1,9 +1,8 @@
 """The engine's front: a function traced for one device, called on all of them."""
 
 import contextlib
+import dataclasses
 import functools
-import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,11 +20,13 @@ from samestep.partition import rewrite, sharding
 from samestep.partition.placement import Placement
 from samestep.partition.plan.plan import Plan
 from samestep.partition.rewrite import Input
+from samestep.partition.sharding import Sharded
 from samestep.passes import (
     batch_norm_kernels,
     embeddings,
     host_calls,
     inner_batches,
+    markers,
     pinned,
     recomputing,
     repeats,
@@ -66,6 +67,10 @@ class Spread:
             self.written = _written_inputs(graph)
         self._shapes = [value.shape for value in graph.inputs]
         self.operations = {node.op for node in graph.walk()}
+        tables = (runtime.variable_spec(x) is None for x in concrete.captured_inputs)
+        captured = dict(enumerate(tables, len(graph.inputs) - len(concrete.captured_inputs)))
+        self.writes_tables = any(map(captured.get, self.written))  # Or other resources.
+        self.normalizes = any(markers.normalizes(node) for node in graph.walk())
         self.convolves = any(node.operation.convolves for node in graph.walk())
         # How far each `tf.random` operation has come in its stream of numbers.
         self.counters = [tf.Variable(0, False, dtype=tf.int64) for _ in stateless.samplers(graph)]
@@ -106,13 +111,22 @@ class Spread:
         recomputing.rewrite(graph)
         prune(graph)
         size = sum(1 for _ in graph.walk())
-        if placement.count > 1:
-            self._prepare_to_split(graph, inputs, placement)
         inputs += (Input(variable=tf.TensorSpec([], tf.int64)),) * len(self.counters)
-        given = list(zip(graph.inputs, inputs, strict=True))
-        pinned.mark(graph, {value for value, how in given if how.pinned}, placement.mesh.host)
-        state = {value: how.variable for value, how in given if how.may_be_sharded}
-        sharded = sharding.choose(graph, state, placement.mesh) if state else set()
+        given = dict(zip(graph.inputs, inputs, strict=True))
+        everything = placement.shards == "weights" and not calls_python
+        state = {
+            value: how.variable
+            for value, how in given.items()
+            if how.variable and how.may_be_sharded and placement.shards != "nothing"
+            if everything or how.of_an_optimizer
+        }
+        sharded = sharding.choose(graph, state, placement, self.tuning.sparse_bytes)
+        for value in sharded.variables & given.keys():
+            given[value] = dataclasses.replace(given[value], pinned=False)
+        inputs = tuple(given.values())
+        if placement.count > 1:
+            self._prepare_to_split(graph, given, placement, sharded)
+        pinned.mark(graph, {v for v, how in given.items() if how.pinned}, placement.mesh.host)
         verify(graph, "after the passes")
         written = [i for i in _written_inputs(graph) if inputs[i].variable]
         plan = rewrite.plan(graph, inputs, placement, rows=rows, sharded=sharded)
@@ -125,23 +139,22 @@ class Spread:
             lowered,
             inputs,
             written,
-            {i for i, value in enumerate(graph.inputs) if value in sharded},
+            {i for i, value in enumerate(graph.inputs) if value in sharded.variables},
             [counter.handle for counter in self.counters],
             self.placement.mesh.workers,
             calls_python,
         )
 
     def _prepare_to_split(
-        self, graph: Function, inputs: tuple[Input, ...], placement: Placement
+        self, graph: Function, given: dict[Value, Input], placement: Placement, sharded: Sharded
     ) -> None:
         batch_norm_kernels.rewrite(
             graph, slices=placement.count, groups=placement.groups, on_gpus=placement.mesh.on_gpus
         )
-        pairs = zip(graph.inputs, inputs, strict=False)
         shapes = {
-            value: how.variable.shape for value, how in pairs if how.variable and not how.pinned
+            v: how.variable.shape for v, how in given.items() if how.variable and not how.pinned
         }
-        embeddings.rewrite(graph, shapes, self.tuning.sparse_bytes)
+        embeddings.rewrite(graph, shapes, self.tuning.sparse_bytes, sharded.tables)
         repeats.rewrite(graph)
         inner_batches.rewrite(graph, placement.count)
 
@@ -194,6 +207,17 @@ class Program:
             if isinstance(node.tag, int | float) and node.device == self.placement.mesh.devices[0]
         ]
 
+    @functools.cached_property
+    def variable_bytes(self) -> float:
+        """On each device."""
+        return sum(
+            (how.variable.shape.num_elements() or 0)
+            * how.variable.dtype.size
+            / (self.placement.mesh.size if i in self.sharded else 1)
+            for i, how in enumerate(self.inputs)
+            if how.variable and not how.pinned
+        )
+
     def __call__(self, given: Sequence[tf.Tensor | list[tf.Tensor]], rows: int) -> list[tf.Tensor]:
         """An input that comes in slices is a list of tensors."""
         given, mesh = [*given, *self.counters], self.placement.mesh
@@ -208,7 +232,7 @@ class Program:
             if i in self.sharded:
                 flat += shards.handles(tensor, self.placement.mesh)
                 continue
-            if how.may_be_sharded:
+            if how.variable is not None:
                 shards.join(tensor)
             if how.variable is not None and needed and not how.pinned:
                 flat += copies.of(tensor).handles(tensor, self._others, needed)
@@ -233,9 +257,13 @@ class Program:
 def describe(tensor: tf.Tensor) -> Input:
     """For an input that is not part of the batch."""
     spec = runtime.variable_spec(tensor)
-    if spec and spec.dtype.is_floating and _is_pinned(tensor):
-        return Input(variable=spec, pinned=True)
-    return Input(variable=spec, may_be_sharded=shards.is_allowed(tensor))
+    is_pinned = bool(spec and spec.dtype.is_floating and _is_pinned(tensor))
+    return Input(
+        variable=spec,
+        pinned=is_pinned,
+        of_an_optimizer=shards.is_of_an_optimizer(tensor),
+        may_be_sharded=not is_pinned or shards.was_made_on_the_host(tensor),
+    )
 
 
 def _is_pinned(handle: tf.Tensor) -> bool:
@@ -253,26 +281,3 @@ def _compiled_by_xla(choices: Tuning, on_gpus: bool, node: Node) -> bool:
     if node.operation.sized_by_data:
         return False
     return on_gpus or not node.operation.convolves  # On a CPU, oneDNN's convolutions beat XLA's.
-
-
-def out_of_memory(
-    error: tf.errors.OpError, placement: Placement, rows: int, *, script: bool = False
-) -> str:
-    """What to tell the user: the sizes, and the option that halves a device's share."""
-    bounds, parts = placement.bounds(rows), placement.parts
-    own = max(b - a for a, b in itertools.pairwise(bounds))
-    found = re.search(r"shape ?(\[[\d,]*\]) and type (\w+)", error.message)
-    tensor = f", when it needed a {found[2]} tensor of shape {found[1]}" if found else ""
-    option = f"--virtual-devices {min(2 * placement.count, rows)}"
-    if not (script or placement.virtual):
-        option = f"--micro-batches {min(2 * parts, rows)}"
-    way_out = (
-        f"Use {option} (in Python, {option[2:].replace('-', '_').replace(' ', '=')}), which halves "
-        "that and keeps the global batch."
-        if own > 1
-        else "Use a smaller model or input, or mixed precision."
-    )
-    if placement.mesh.size > 1:
-        way_out += " If the optimizer's state is large, --shard-optimizer divides it too."
-    share = f"It runs {own} of the batch's {rows} rows at a time."
-    return f"A device ran out of memory{tensor}. {share} {way_out}"

@@ -8,8 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from samestep.compat import runtime
-from samestep.partition.plan import memory
+from samestep.runtime import room
 from samestep.runtime.spread import Program
 
 _LEAST_SHARE, _LEAST_BYTES, _MOST_NOTES = 0.01, 1 << 16, 8
@@ -55,7 +54,7 @@ class Account:
         if rows <= (self.batch or 0):
             return
         shapes = [x.shape.as_list() for x in inputs]
-        estimate, replicas = program.plan.estimate(rows, shapes), program.placement.mesh.size
+        estimate = program.plan.estimate(rows, shapes)
         self.batch, self.flops, self.shares = rows, estimate.flops, estimate.shares
         self.split = estimate.split
         notes = [
@@ -79,14 +78,8 @@ class Account:
             op: [count, sizes[op] if math.isfinite(sizes[op]) else None]
             for op, count in counts.items()
         }
-        self.variable_bytes = sum(
-            (spec.shape.num_elements() or 0)
-            * spec.dtype.size
-            / (replicas if i in program.sharded else 1)
-            for i, spec in enumerate(map(runtime.variable_spec, inputs))
-            if spec
-        )
-        self.activation_bytes = memory.activations(program.plan, rows, shapes)
+        self.variable_bytes = program.variable_bytes
+        self.activation_bytes = room.memory_of(program, inputs, rows).on_each_device
 
     def run_whole(self, reason: str) -> None:
         self.why_whole, self.split, self.shares = reason, 0, [1.0]
@@ -160,7 +153,4 @@ def _several(count: int, noun: str) -> str:
 
 
 def _in_bytes(size: float | None) -> str:
-    if size is None:
-        return "a size that depends on the data"
-    power = min(int(math.log(max(size, 1), 1024)), 3)
-    return f"{size / 1024**power:.3g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    return "a size that depends on the data" if size is None else room.in_bytes(size)

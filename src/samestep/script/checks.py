@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from samestep.graph import operations
 from samestep.graph.reading import Concrete
-from samestep.partition.plan import memory
+from samestep.runtime import room
 from samestep.runtime.checking import first_call
 from samestep.runtime.checking.first_call import FirstCall, Inputs, Verdict
 from samestep.runtime.spread import Program, Spread
@@ -54,12 +54,12 @@ def check(
 def _few_rows(program: Program, rows: int, arguments: Sequence[tf.Tensor]) -> Inputs | None:
     """The whole batch would need more memory on one device than the split step does."""
     slices, hows = program.placement.count, program.inputs[: len(arguments)]
-    few = first_call.few_rows(rows, slices)
+    few = first_call.few_rows(rows, program.placement)
     is_dense = all(how.contents is None and how.extra_rows is None for how in hows)
     if slices == 1 or few == rows or not is_dense or all(how.batch_axis is None for how in hows):
         return None
-    shapes = [x.shape.as_list() for x in arguments]
-    if memory.activations(program.plan, rows, shapes)[-1] * slices < _LARGE_BYTES:
+    own = room.memory_of(program, arguments, rows).on_each_device[-1]
+    if own * slices < _LARGE_BYTES and not program.placement.loops:
         return None
     return [
         x if how.batch_axis is None else tf.gather(x, tf.range(few), axis=how.batch_axis)

@@ -17,6 +17,7 @@ from samestep.compat import patching, scripts
 from samestep.compat.pipelines import has_global_seed
 from samestep.errors import InputError, SamestepError
 from samestep.kernels import batch_norm, batched_gathers, convolutions, fused_optimizers
+from samestep.partition.placement import Resources
 from samestep.passes import recomputing
 from samestep.runs import seeds
 from samestep.runtime import copies
@@ -43,8 +44,11 @@ def enable(
     devices: int | None = None,
     *,
     directory: str | os.PathLike[str] | None = None,
+    micro_batches: int = 1,
     virtual_devices: int | None = None,
     shard_optimizer: bool = False,
+    shard_weights: bool = False,
+    memory_per_device: int | str | None = None,
     gpus: str | Iterable[int] | None = None,
     seed: int | None = None,
     fresh: bool = False,
@@ -62,10 +66,15 @@ def enable(
             this many logical CPU devices.
         directory: A run folder for `metrics.jsonl`, the report and checkpoints, which may be an
             s3:// or gs:// URL. When the program runs again, its training resumes from it.
+        micro_batches: Run each device's rows in this many parts, to save memory.
         virtual_devices: Define the job as this many slices of each batch. The weights then have
             the same bits on any number of devices up to that.
         shard_optimizer: Let each replica keep and update only its share of the optimizers' state
             (ZeRO stage 1), to save memory.
+        shard_weights: Let each keep only its share of the weights and their gradients too (ZeRO
+            stage 3).
+        memory_per_device: What a step may use, in bytes or as in "12GiB". By default, all that is
+            free. A step that needs more gets micro-batches or sharding by itself.
         gpus: Which GPUs to use, by their numbers in `nvidia-smi`.
         seed: Stands in for the seeds that the program leaves out. With a `directory` or several
             workers, the default is the folder's, or else a new one.
@@ -78,11 +87,13 @@ def enable(
         quiet: Print only warnings and errors.
     """
     global _enabled_with, _session
-    devices = whole("devices", devices, least=1, optional=True)
-    virtual_devices = whole("virtual_devices", virtual_devices, least=1, optional=True)
+    resources = Resources.checked(
+        devices, micro_batches, virtual_devices, shard_optimizer, shard_weights, memory_per_device
+    )
+    devices, virtual_devices = resources.devices, resources.virtual_devices
     seed = whole("seed", seed, least=0, optional=True)
     folder = None if directory is None else working_copy.local_folder(directory).absolute()
-    settings = devices, folder, virtual_devices, shard_optimizer, seed, fresh
+    settings = resources, folder, seed, fresh
     if _enabled_with is not None:
         if _enabled_with != settings:
             callers.warn(
@@ -114,7 +125,7 @@ def enable(
         traces = (
             folder / "tensorboard" if folder else Path(tempfile.mkdtemp(prefix="samestep-trace-"))
         )
-    session = Session(devices, virtual_devices, own_seeds, Telling(verify, explain, quiet, traces))
+    session = Session(resources, own_seeds, Telling(verify, explain, quiet, traces))
     fits = _keep_a_run(session, folder, fresh) if folder else None
     _enabled_with, _session = settings, session
     if own_seeds and not counts.is_child:
@@ -147,13 +158,19 @@ def enable(
             *batched_gathers.patches(),
             *convolutions.patches(),
             *recomputing.patches(only_where_keras_fails=True),
-            *([(keras.Optimizer, "__init__", session.note_optimizer)] if shard_optimizer else []),
+            *session.budget.patches(),
+            (keras.Optimizer, "__init__", session.note_optimizer),
         ]
     )
     patching.after_import(
         "tf_keras",
         lambda own: patching.install(
-            [*fitting.keras_2_patches(own), *recorder.keras_2_patches(own)]
+            [
+                *fitting.keras_2_patches(own),
+                *recorder.keras_2_patches(own),
+                (own.optimizers.Optimizer, "__init__", session.note_optimizer),
+                (own.optimizers.legacy.Optimizer, "__init__", session.note_optimizer),
+            ]
         ),
     )
 

@@ -20,6 +20,7 @@ from samestep.partition.placement import Placement
 from samestep.runs import environment
 from samestep.runtime import copies, shards, spread, tuning
 from samestep.runtime.checking import reports
+from samestep.runtime.room import Room
 from samestep.runtime.spread import Program, Spread
 from samestep.script import batches, checks
 from samestep.script.accounts import Account
@@ -66,6 +67,7 @@ class Function:
         # The seed serves only a script that has set none, and so is not to be repeated.
         seed = secrets.randbits(63)
         self.engine = Spread(concrete, placement, tuning.choose(placement), seed, graph)
+        self._room, self._prepared_for = Room(self.engine, session.budget), placement
         self._roles = roles
         # Hears whether a call was spread.
         self.on_call: Callable[[bool], None] = lambda is_spread: session.count(
@@ -75,7 +77,7 @@ class Function:
         self.is_rewritten = True
         self._prepared: dict[tuple[tuple[int, ...], ...], Prepared] = {}
         self._axis: int | None = 0  # Of the arguments, along which the batch lies.
-        self._axis_is_sure = kind is not None or placement.count == 1
+        self._axis_is_sure = kind is not None
         self._is_to_be_checked = session.verifies
         self.for_any_rows: Callable[[], Concrete] | None = None  # Traces the same step again.
         self._kind = kind
@@ -102,10 +104,7 @@ class Function:
             found = [(node.name, node.operation) for node in graph.walk()]
             if not any(node.operation.effect == "reads" for node in graph.walk()):
                 return None  # It reads no weights. An orthogonal initializer is costly, too.
-        trains = any(
-            name.startswith(("gradient_tape", "gradients/")) or "/gradient_tape/" in name
-            for name, _ in found
-        )
+        trains = any(nodes.names_a_gradient(name) for name, _ in found)
         costly = any(operation and operation.cost for _, operation in found)
         if not (trains or costly or (kind and any(x.shape.rank for x in arguments))):
             return None
@@ -123,24 +122,29 @@ class Function:
         self, arguments: list[tf.Tensor], captured: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
         """The flat outputs, or None if TensorFlow is to run the function as it is."""
-        is_new = self._key(arguments) not in self._prepared
-        program, rows, is_spread = self.prepared(arguments, captured)
+        is_new, inputs = self._key(arguments) not in self._prepared, [*arguments, *captured]
+        prepared = self.prepared(arguments, captured)
         if self.engine.placement.mesh.workers.count > 1:
             self.require_same_batch(arguments)
         if not self.account.calls:
             self._session.accounts.append(self.account)
         self.account.calls += 1
-        try:
+
+        def run(program: Program | None) -> list[tf.Tensor] | None:
             if program and self._is_to_be_checked:
-                return self._first_call(program, rows, [*arguments, *captured])
+                return self._first_call(program, prepared.rows, inputs)
             with self._session.timing(self.trains, is_new):
-                return program([*arguments, *captured], rows) if program else None
-        except tf.errors.ResourceExhaustedError as error:
-            assert program
-            error.add_note(spread.out_of_memory(error, program.placement, rows, script=True))
-            raise
+                return program(inputs, prepared.rows) if program else None
+
+        def in_this_layout() -> Program | None:
+            is_current = placement is self.engine.placement
+            return (prepared if is_current else self.prepared(arguments, captured)).program
+
+        placement = self.engine.placement
+        try:
+            return self._room.call(in_this_layout, run, inputs, prepared.rows)
         finally:
-            self.on_call(is_spread and self.is_rewritten)
+            self.on_call(prepared.is_spread and self.is_rewritten)
 
     def split(self, engine: Spread, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """Call it through this engine, which is its own or one of the check's."""
@@ -159,8 +163,8 @@ class Function:
     def _first_call(
         self, program: Program, rows: int, inputs: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
-        self._is_to_be_checked = False
         verdict, call = checks.check(self, program, rows, inputs, self.for_any_rows and self._twin)
+        self._is_to_be_checked = False
         self.account.check, self.account.check_reason = verdict.kind, verdict.reason
         inputs = call.inputs() if call else inputs
         if verdict.kind == "different":
@@ -178,10 +182,14 @@ class Function:
         assert self.for_any_rows
         concrete = self.for_any_rows()
         graph, roles = spread.try_to_read(concrete), self._roles
-        return Function(self._session, concrete, graph, roles, trains=self.trains, kind=self._kind)
+        twin = Function(self._session, concrete, graph, roles, trains=self.trains, kind=self._kind)
+        twin.engine.placement = self.engine.placement
+        return twin
 
     def prepared(self, arguments: list[tf.Tensor], captured: list[tf.Tensor]) -> Prepared:
         """It is compiled, and any warning is given, when such arguments first come."""
+        if self._prepared_for is not self.engine.placement:
+            self._prepared_for, self._prepared, self.account.batch = self.engine.placement, {}, None
         if (key := self._key(arguments)) not in self._prepared or "shape" in self._roles:
             prepared = self._prepare(arguments, captured)
             self._prepared[key := self._key(arguments)] = prepared
@@ -204,8 +212,8 @@ class Function:
         session, placement, first = self._session, self.engine.placement, not self._prepared
         if not self.is_rewritten:
             return Prepared(None, 0, False)
-        if first and self.trains and session.sharded_optimizers:
-            shards.allow(session.sharded_optimizers)
+        if first and self.trains:
+            shards.note_optimizers(session.optimizers)
         if first and placement.mesh.workers.count > 1:
             self._require_same_variables([*arguments, *captured])
         try:
@@ -234,7 +242,7 @@ class Function:
             return self.engine.program(inputs, rows, on_one_device=on_one_device), rows
 
         try:
-            if not self._axis_is_sure:
+            if not self._axis_is_sure and self.engine.placement.count > 1:
                 self._axis, self._axis_is_sure = self._batch_axis(compiled, arguments), True
             program, rows = compiled(self._axis)
         except CannotSplit as error:
@@ -262,7 +270,7 @@ class Function:
     def _judge(self, program: Program, rows: int) -> bool:
         """Whether the function counts as spread. The user is told how, or why not."""
         used, estimate = program.placement, program.plan.estimate(rows)
-        if self.engine.placement.count == 1:
+        if self.engine.placement.mesh.size == 1:
             return True
         if estimate.split > 0.5:
             has_batch = any(one.batch_axis is not None or one.extra_rows for one in program.inputs)
@@ -308,9 +316,7 @@ def checksum(tensors: Any) -> int:
 
 
 def _how_it_is_split(placement: Placement, rows: int) -> str:
-    bounds, shares = placement.bounds(rows), [0] * placement.mesh.size
-    for number in range(placement.count):
-        shares[placement.replica_of(number)] += bounds[number + 1] - bounds[number]
+    shares = placement.rows_of_each_replica(rows)
     listed = (
         " + ".join(map(str, shares)) if len(set(shares)) > 1 else f"{len(shares)} x {shares[0]}"
     )

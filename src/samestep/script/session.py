@@ -17,11 +17,12 @@ from samestep import callers
 from samestep.cluster import topology
 from samestep.errors import SamestepError
 from samestep.partition import placement
-from samestep.partition.placement import Placement
+from samestep.partition.placement import Placement, Resources
 from samestep.runs import signals
 from samestep.runs.profile import Profile
 from samestep.runs.seeds import Seeds
 from samestep.runs.timing import Timing
+from samestep.runtime.budget import Budget
 from samestep.runtime.checking import first_call
 from samestep.script import accounts
 from samestep.script.counts import counts
@@ -42,8 +43,7 @@ class Telling:
 class Session:
     def __init__(
         self,
-        devices: int | None,
-        virtual_devices: int | None,
+        resources: Resources,
         seeds: Seeds | None,
         telling: Telling,
     ) -> None:
@@ -52,9 +52,10 @@ class Session:
         self._timing, self._profile = Timing(), None
         if telling.profile is not None and topology.is_chief():
             self._profile = Profile(telling.profile)
-        self._devices, self._virtual_devices, self.seeds = devices, virtual_devices, seeds
+        self._resources, self._devices, self.seeds = resources, resources.devices, seeds
+        self.budget = Budget(resources.memory_per_device, lambda: self.placement, self.say)
         self._warned: set[str] = set()
-        self.sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_chief, self.is_closing = topology.is_chief(), False
         self.on_close: list[Callable[[], None]] = []  # The last is called first.
         self._process = os.getpid()
@@ -62,7 +63,7 @@ class Session:
             "command": [] if "ipykernel" in sys.modules else list(sys.argv),  # A kernel's changes.
             "seed": seeds and seeds.seed,
             "global_seed": seeds and seeds.is_global,
-            "virtual_devices": virtual_devices,
+            "virtual_devices": resources.virtual_devices,
         }
         atexit.register(self._close_or_fail)
 
@@ -70,18 +71,18 @@ class Session:
     def placement(self) -> Placement:
         """It starts TensorFlow's runtime, so the script may configure that until its first step."""
         self.close_at_exit()
-        placed = placement.connect(self._devices, virtual_devices=self._virtual_devices)
+        placed = placement.connect(self._resources)
         if placed.mesh.workers.count > 1:
             signals.take_back()
         return placed
 
     @property
     def has_a_chosen_layout(self) -> bool:
-        return bool(self._devices or self._virtual_devices)
+        return self._resources != Resources()
 
     def note_optimizer(self, stock_init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(optimizer, *args, **kwargs)
-        self.sharded_optimizers.add(optimizer)
+        self.optimizers.add(optimizer)
 
     def count(self, *, trains: bool, spread: bool, steps: int = 1) -> None:
         counts.add(trains, spread, steps, self._size if counts.is_child else 0)

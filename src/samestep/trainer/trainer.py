@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 
 import keras
 
-from samestep.cluster import progress
+from samestep.cluster import progress, topology
+from samestep.compat import patching
 from samestep.data.feeds import DatasetFeed, Feed, FixedEpochs, open_feed
 from samestep.data.sources import is_array
 from samestep.errors import InputError, SamestepWarning
@@ -18,6 +20,7 @@ from samestep.passes import recomputing
 from samestep.runs import identity, saving
 from samestep.runs.profile import Profile
 from samestep.runs.run_folder import RunFolder
+from samestep.runtime.budget import Budget
 from samestep.storage.files import local_path
 from samestep.trainer.job import building
 from samestep.trainer.job.batches import unpack
@@ -55,11 +58,15 @@ class Trainer:
             in batches needs none: its batches are the global batches.
         devices: How many to use on this worker. By default every GPU, else one CPU. With no GPU,
             this many logical CPU devices.
-        micro_batches: Run each global batch in this many parts, to save memory.
+        micro_batches: Run each device's rows in this many parts, to save memory.
         virtual_devices: Define the job as this many slices of each batch. The weights then have
             the same bits on any number of devices up to that.
         shard_optimizer: Let each replica keep and update only its share of the optimizer's state
             (ZeRO stage 1), to save memory.
+        shard_weights: Let each keep only its share of the weights and their gradients too (ZeRO
+            stage 3).
+        memory_per_device: What a step may use, in bytes or as in "12GiB". By default, all that is
+            free. A step that needs more gets micro-batches or sharding by itself.
         precision: "float32", "mixed_float16", "mixed_bfloat16" or "float64".
         loss_scale: "dynamic", or a fixed number. "auto" is dynamic for mixed_float16.
         batch_norm: "global", or "local", which saves collectives and gives up the promise.
@@ -88,6 +95,8 @@ class Trainer:
         micro_batches: int = 1,
         virtual_devices: int | None = None,
         shard_optimizer: bool = False,
+        shard_weights: bool = False,
+        memory_per_device: int | str | None = None,
         precision: str = "float32",
         loss_scale: str | float = "auto",
         batch_norm: str = "global",
@@ -100,10 +109,14 @@ class Trainer:
     ) -> None:
         options = Options(
             global_batch_size=global_batch_size,
-            devices=devices,
-            micro_batches=micro_batches,
-            virtual_devices=virtual_devices,
-            shard_optimizer=shard_optimizer,
+            resources=placement.Resources.checked(
+                devices,
+                micro_batches,
+                virtual_devices,
+                shard_optimizer,
+                shard_weights,
+                memory_per_device,
+            ),
             precision=precision,
             loss_scale=loss_scale,
             batch_norm=batch_norm,
@@ -118,19 +131,20 @@ class Trainer:
                 'from the step: {"loss": losses, "accuracy": is_right}.'
             )
         self._folder = None if directory is None else RunFolder(directory)
-        placed = placement.connect(
-            options.devices,
-            micro_batches=options.micro_batches,
-            virtual_devices=options.virtual_devices,
-            local_statistics=batch_norm == "local",
-        )
+        placed = placement.connect(options.resources, local_statistics=batch_norm == "local")
+        budget = Budget(options.resources.memory_per_device, lambda: placed, _say)
         if batch_norm == "local" and placed.mesh.size > 1 and not placed.virtual:
             warnings.warn(
                 'With batch_norm="local", the result depends on the number of devices.',
                 SamestepWarning,
                 stacklevel=2,
             )
-        with building.precision(precision), building.seeded(options.seed), recomputing.enabled():
+        with (
+            building.precision(precision),
+            building.seeded(options.seed),
+            recomputing.enabled(),
+            patching.overriding(budget.patches()),
+        ):
             self._model = building.call_factory("model", model, keras.Model, "build_model")
             state = State(self._model, optimizer, options, placed.mesh)
             compiled_with = {
@@ -139,7 +153,7 @@ class Trainer:
                 "metrics": building.own_metrics(metrics),
                 "weighted_metrics": building.own_metrics(weighted_metrics),
             }
-            job = Job(options, state, self._step_for(step, state, compiled_with), placed)
+            job = Job(options, state, self._step_for(step, state, compiled_with), placed, budget)
 
         self._job, self._steps, self._chunks = job, Steps(job), Chunks(placed)
         self._inference = Inference(job, self._steps)
@@ -334,3 +348,8 @@ class Trainer:
                 self.save(path)
         except InputError as error:  # The weights are safe in the checkpoint.
             warnings.warn(str(error), SamestepWarning, stacklevel=3)
+
+
+def _say(text: str) -> None:
+    if topology.is_chief():
+        print(f"samestep: {text}", file=sys.stderr)

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import older_apis, patching
-from samestep.script.tf1 import cutting, sessions
+from samestep.graph.nodes import names_a_gradient
+from samestep.script.tf1 import cutting
 from samestep.verification.recorder import Recorder
 
 
@@ -70,7 +71,7 @@ class SessionWatcher:
 
 
 def _needs_gradients(operation: tf.Operation) -> bool:
-    return any(map(sessions.is_a_gradient, cutting.needed([operation], ())))
+    return any(names_a_gradient(op.name) for op in cutting.needed([operation], ()))
 
 
 def _read(session: Any, variable: Any) -> np.ndarray:

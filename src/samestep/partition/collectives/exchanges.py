@@ -14,8 +14,7 @@ from samestep.data.sources import ALIGNMENT
 from samestep.graph.building import Builder
 from samestep.graph.nodes import CannotSplit, Exchange, Function, Node, Slice, Value
 from samestep.partition import sharding
-from samestep.partition.collectives import ordering
-from samestep.partition.placement import Placement
+from samestep.partition.placement import Placement, halves
 
 # What lowering leaves for this module. Each has an `Exchange` as its tag.
 ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER = "_AllReduce", "_ReduceScatter", "_AllGather"
@@ -29,14 +28,13 @@ def lower(
     function: Function, placement: Placement, bucket_bytes: float, within: Sequence[str] = ()
 ) -> None:
     """Write the collectives, here and in loops and branches. `within` names those around it."""
-    order = ordering.keys(function)
-    ordering.take_turns(function, order)
-    meetings: dict[ordering.Key, list[Node]] = defaultdict(list)
+    heights = _heights(function)
+    meetings: dict[int, list[Node]] = defaultdict(list)
     for node in function.nodes:
         for inner in node.functions:
             lower(inner, placement, bucket_bytes, [*within, node.op])
         if isinstance(node.tag, Exchange):
-            meetings[order[node]].append(node)
+            meetings[-heights[node]].append(node)
 
     writer = _Writer(function, placement)
     for _, nodes in sorted(meetings.items()):
@@ -62,6 +60,20 @@ def lower(
     function.sort()
 
 
+def _heights(function: Function) -> dict[Node, int]:
+    """For each node, the most exchanges that can follow it.
+
+    Exchanges of one height do not depend on each other, so they can share a collective. Going
+    through the heights from the top gives every device the same order, which NCCL needs.
+    """
+    heights: dict[Node, int] = defaultdict(int)
+    for node in reversed(function.nodes):
+        own = heights[node] + isinstance(node.tag, Exchange)
+        for before in node.predecessors():
+            heights[before] = max(heights[before], own)
+    return heights
+
+
 def _exchange(node: Node) -> Exchange:
     assert isinstance(node.tag, Exchange)
     return node.tag
@@ -75,12 +87,12 @@ def _shape(node: Node) -> list[int]:
 
 def _buckets(sums: list[Node], limit: float) -> Iterator[list[Node]]:
     """Sums of one type and known size go together, in the order in which they are ready."""
-    open_buckets: dict[tuple[tf.DType, tuple[Slice, ...]], list[Node]] = {}
+    open_buckets: dict[tuple[tf.DType, tuple[Slice, ...], bool], list[Node]] = {}
     for node in sums:
         if _exchange(node).shape is None:
             yield [node]
             continue
-        key = node.outputs[0].dtype, tuple(_exchange(node).slices)
+        key = node.outputs[0].dtype, tuple(_exchange(node).slices), _exchange(node).of_pieces
         open_buckets.setdefault(key, []).append(node)
         if _bytes(open_buckets[key]) >= limit:
             yield open_buckets.pop(key)
@@ -106,7 +118,7 @@ class _Writer:
         mesh, slices = self.placement.mesh, _exchange(bucket[0]).slices
         if not slices:  # One addend from each worker.
             addends, group = {0: bucket[0].inputs}, mesh.first_devices
-        elif self.placement.virtual:
+        elif self.placement.virtual and not _exchange(bucket[0]).of_pieces:
             self._give(bucket, self._in_a_tree(bucket, slices))
             return
         else:
@@ -127,8 +139,8 @@ class _Writer:
 
     def reduce_scatter(self, node: Node) -> None:
         """TensorFlow has one for NCCL alone. Elsewhere, each replica is sent its piece of all."""
-        mesh, entries = self.placement.mesh, math.prod(_shape(node))
-        group, size, results = mesh.group, sharding.piece_size(entries, mesh), {}
+        mesh, entries = self.placement.mesh, math.prod(shape := _shape(node))
+        group, size, results = mesh.group, sharding.piece_size(shape, mesh), {}
         key = group.new_keys(1)
         for device, own in _by_device(_exchange(node).slices, node.inputs).items():
             builder = self._on[device]
@@ -137,16 +149,16 @@ class _Writer:
             pieces = builder.op("Reshape", padded, [mesh.size, size])
             op = _REDUCE_SCATTER if group.nccl else _ALL_TO_ALL
             total = builder.op("Sum", self._collective(op, device, group, key, pieces, [node]), 0)
-            length = len(sharding.piece(entries, mesh, mesh.local[device]))
+            length = len(sharding.piece(shape, mesh, mesh.local[device]))
             results[device] = [builder.op("Slice", total, [0], [length])]
         self._give([node], results)
 
     def all_gather(self, node: Node) -> None:
-        mesh, entries = self.placement.mesh, math.prod(_shape(node))
-        key, size, results = mesh.group.new_keys(1), sharding.piece_size(entries, mesh), {}
+        mesh, entries = self.placement.mesh, math.prod(shape := _shape(node))
+        key, size, results = mesh.group.new_keys(1), sharding.piece_size(shape, mesh), {}
         for device, own in enumerate(node.inputs):
             builder = self._on[device]
-            missing = size - len(sharding.piece(entries, mesh, mesh.local[device]))
+            missing = size - len(sharding.piece(shape, mesh, mesh.local[device]))
             padded = self._padded(device, builder.cast(own, _sendable(own.dtype)), missing)
             pieces = self._collective(_GATHER, device, mesh.group, key, padded, [node])
             flat = builder.op("Slice", builder.op("Reshape", pieces, [-1]), [0], [entries])
@@ -163,25 +175,18 @@ class _Writer:
     def _in_a_tree(self, bucket: list[Node], slices: Sequence[Slice]) -> dict[int, list[Value]]:
         """Add the slices' tensors in pairs, then pairs of those, whichever device holds them."""
         placement, mesh = self.placement, self.placement.mesh
-        leaves = {one.number: [node.inputs[i] for node in bucket] for i, one in enumerate(slices)}
-        # The largest that each replica has whole.
-        subtrees: dict[int, list[range]] = defaultdict(list)
-
-        def find(span: range) -> None:
-            if placement.replica_of(span[0]) == placement.replica_of(span[-1]):
-                subtrees[placement.replica_of(span[0])].append(span)
-            else:
-                for half in _halves(span):
-                    find(half)
+        own_leaves = {
+            range(one.number, one.number + one.length): [node.inputs[i] for node in bucket]
+            for i, one in enumerate(slices)
+        }
+        subtrees = {r: list(placement.subtrees(placement.slices_of(r))) for r in range(mesh.size)}
 
         def added(device: int, span: range, known: dict[range, list[Value]]) -> list[Value]:
             if span in known:
                 return known[span]
-            halves = (added(device, half, known) for half in _halves(span))
-            return [self._on[device].op("AddV2", a, b) for a, b in zip(*halves, strict=True)]
+            sums = (added(device, half, known) for half in halves(span))
+            return [self._on[device].op("AddV2", a, b) for a, b in zip(*sums, strict=True)]
 
-        find(range(placement.count))
-        own_leaves = {range(number, number + 1): tensors for number, tensors in leaves.items()}
         if mesh.size == 1:
             return {0: added(0, range(placement.count), own_leaves)}
         most, results = max(map(len, subtrees.values())), {}
@@ -304,11 +309,6 @@ def _by_device(slices: Sequence[Slice], tensors: list[Value]) -> dict[int, list[
     for one, tensor in zip(slices, tensors, strict=True):
         own[one.device].append(tensor)
     return own
-
-
-def _halves(span: range) -> tuple[range, range]:
-    middle = (len(span) + 1) // 2
-    return span[:middle], span[middle:]
 
 
 def _spans(bucket: list[Node]) -> list[tuple[int, int]]:

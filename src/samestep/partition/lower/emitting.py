@@ -1,23 +1,40 @@
 """Writing a plan's nodes for every device and slice."""
 
-import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from samestep.graph.building import attribute
 from samestep.graph.nodes import JOIN, Exchange, Function, Node, Slice
-from samestep.partition.lower import instances, moves
+from samestep.partition.lower import instances, loops, moves
 from samestep.partition.lower.scope import Place, Scope
+from samestep.partition.plan import stages
 from samestep.passes import inner_batches, markers
 
 
 def write(scope: Scope, function: Function) -> None:
-    for node in function.nodes:
+    if not scope.has_lists:
+        _write_nodes(scope, function.nodes)
+        return
+    latest: list[Node] = []  # The loops of the last stage.
+    looped: dict[Node, None] = {}
+    for step in scope.lowering.plan.schedules.steps[function]:
+        if isinstance(step, Node):
+            _write_nodes(scope, [step])
+            continue
+        after = (new for node in step.nodes for new in scope.waits_for(node, None))
+        latest = loops.write(scope, step, _write_nodes, list(dict.fromkeys([*latest, *after])))
+        # A later stage may repeat a node, so what waits for one waits for all loops so far.
+        looped |= dict.fromkeys(step.nodes)
+        scope.copies |= {node: [(None, loop) for loop in latest] for node in looped}
+
+
+def _write_nodes(scope: Scope, nodes: Sequence[Node]) -> None:
+    for node in nodes:
         if node.functions:
             _control_flow(scope, node)
         elif node.operation.role in ("move", "exchange"):
-            moves.write(scope, node)
+            _move(scope, node)
         elif node.op in ("_Same", inner_batches.ROWS) or markers.kind(node):
             _passing_on(scope, node)
         elif node.op == "_Check":
@@ -25,6 +42,12 @@ def write(scope: Scope, function: Function) -> None:
         elif node.op != "_Known":
             for place in scope.places(scope.record.decisions[node].runs):
                 _operation(scope, node, place)
+
+
+def _move(scope: Scope, node: Node) -> None:
+    results = moves.write(scope, node)
+    if node.op == "_ReduceScatter":  # A gather of sharded weights may wait for it.
+        scope.copies[node] = [(at, scope.on(at).node("Identity", x)) for at, x in results.items()]
 
 
 def _operation(scope: Scope, node: Node, place: Place) -> None:
@@ -37,40 +60,16 @@ def _operation(scope: Scope, node: Node, place: Place) -> None:
         outputs = instances.write(scope, node, place, inputs)
     made = [new for new in scope.target.nodes[start:] if new.source is node.source and node.source]
     for new in made or scope.target.nodes[-1:]:
-        new.after += _waits_for(scope, node, place)
+        new.after += scope.waits_for(node, place)
         scope.copies.setdefault(node, []).append((place, new))
     for value, tensor in zip(node.outputs, outputs, strict=True):
         scope.keep(value, place, tensor)
 
 
-def _waits_for(scope: Scope, node: Node, place: Place | None) -> list[Node]:
-    """The copies of a node's control dependencies that matter to its copy in this place."""
-    found, device = [], place.device if isinstance(place, Slice) else place
-    for other in node.after:
-        copies = scope.copies.get(other, [])
-        own = [
-            (at, new)
-            for at, new in copies
-            if at is not None and (at.device if isinstance(at, Slice) else at) == device
-        ]
-        if isinstance(place, Slice):
-            own = [(at, new) for at, new in own if at == place or not isinstance(at, Slice)]
-        found += [new for _, new in (copies if other.op == JOIN else own or copies)]
-    return found
-
-
 def _passing_on(scope: Scope, node: Node) -> None:
-    placement = scope.placement
     for value, given in zip(node.outputs, node.inputs, strict=False):
-        own = {at: scope.tensor(given, at) for at in scope.places(scope.facts[value].layout)}
-        if markers.kind(node) == "group" and placement.groups < placement.count:
-            for group, members in itertools.groupby(scope.slices, lambda one: one.group):
-                slices, shape = list(members), scope.facts[value].static_shape
-                exchange = Exchange(shape, slices, group if placement.groups > 1 else None)
-                sums = moves.sum_slices(scope, [own[one] for one in slices], exchange)
-                own |= {one: sums[one.device] for one in slices}
-        for place, tensor in own.items():
-            scope.keep(value, place, tensor)
+        for place in scope.places(scope.facts[value].layout):
+            scope.keep(value, place, scope.tensor(given, place))
 
 
 def _check(scope: Scope, node: Node) -> None:
@@ -96,17 +95,10 @@ def _control_flow(scope: Scope, node: Node) -> None:
     if scope.record.decisions[node].shared:
         _write_control_flow(scope, node, scope.devices, scope.slices, None)
         return
-    inner = (
-        value for function in node.functions for one in function.walk() for value in one.outputs
-    )
-    sliced = any(scope.facts[value].layout.by_slice for value in (*node.outputs, *inner))
+    is_a_slices = stages.has_slices(scope.record, node) and not (node.has_effect or scope.has_lists)
     for device in scope.devices:
         own = [one for one in scope.slices if one.device == device]
-        if sliced and not node.has_effect:
-            for one in reversed(own):  # The first slice gives what is the same for all.
-                _write_control_flow(scope, node, [device], [one], one)
-        else:
-            _write_control_flow(scope, node, [device], own, device)
+        _write_control_flow(scope, node, [device], own, own[0] if is_a_slices else device)
 
 
 def _write_control_flow(
@@ -123,19 +115,19 @@ def _write_control_flow(
         scope.tensor(node.inputs[i], at) for i, at in (ports if is_loop else [(0, devices[0])])
     ]
     for function, inner in zip(node.functions, inners, strict=True):
-        for i, at in ports if is_loop else ():
-            inner.keep(function.inputs[i], at, inner.target.add_input(node.inputs[i].dtype))
+        for (i, at), start in zip(ports if is_loop else (), inputs, strict=False):
+            inner.keep(function.inputs[i], at, inner.target.add_input(start.dtype))
         write(inner, function)
         results = [(0, devices[0])] if is_loop and function is node.functions[0] else ports
         inner.target.outputs = [inner.tensor(function.outputs[i], at) for i, at in results]
 
     new = Node(node.op, node.name, inputs, dict(node.attrs), functions=[s.target for s in inners])
-    new.after, new.source, new.tag = _waits_for(scope, node, place), node.source, Exchange()
+    new.after, new.source, new.tag = scope.waits_for(node, place), node.source, Exchange()
     if place is None and is_loop and node.attr("parallel_iterations") == 1:
         new.attrs["parallel_iterations"] = attribute(2)  # Or TensorFlow keeps it on one device.
     if place is not None:
         new.device, new.tag = scope.on(place).device, scope.on(place).tag
-    for i, at in ports:
-        scope.keep(node.outputs[i], at, new.add_output(node.outputs[i].dtype))
+    for (i, at), result in zip(ports, inners[-1].target.outputs, strict=True):
+        scope.keep(node.outputs[i], at, new.add_output(result.dtype))
     scope.target.nodes.append(new)
     scope.copies.setdefault(node, []).append((place, new))

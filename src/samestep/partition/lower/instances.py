@@ -9,6 +9,7 @@ import tensorflow as tf
 from samestep.compat import runtime
 from samestep.graph.building import Builder, attribute
 from samestep.graph.nodes import Node, Slice, Value
+from samestep.partition import sharding
 from samestep.partition.lower.scope import Length, Place, Scope, device_of
 from samestep.partition.plan.decisions import Decision
 from samestep.partition.shapes.contents import entries
@@ -33,6 +34,7 @@ def _beside_a_piece(scope: Scope, node: Node, i: int, place: Place) -> Value:
         return scope.on(place).constant([0], value.dtype)  # A piece has one axis.
     tensor = scope.tensor(value, place)
     as_it_is = need == SHARDED or value.dtype == tf.resource or scope.facts[value].dims == ()
+    as_it_is |= node.op in sharding.BY_ROWS
     return tensor if as_it_is else scope.on(place).op("Reshape", tensor, [])
 
 
@@ -55,7 +57,7 @@ def _input(scope: Scope, node: Node, decision: Decision, place: Place, i: int) -
 def _span(scope: Scope, decision: Decision, place: Place) -> tuple[Length, Length]:
     """Of this slice, along the axis that is split."""
     assert isinstance(place, Slice)
-    return scope.span(decision.size, decision.runs, place.number, place.device)
+    return scope.span(decision.size, decision.runs, place, place.device)
 
 
 def _output_sizes(scope: Scope, node: Node, decision: Decision, place: Place) -> list[Length]:
@@ -79,6 +81,10 @@ def write(scope: Scope, node: Node, place: Place, given: list[Value]) -> list[Va
         return [builder.op("Identity", given[0])]
     if sliced and entry.axes == "skipping_random":
         return [_random_rows(scope, node, decision, place, given)]
+    if decision.runs == SHARDED and node.op in sharding.BY_ROWS:
+        table = node.inputs[0] if node.op == "GatherV2" else node.outputs[0]
+        mesh, sizes = scope.placement.mesh, scope.facts[table].static_shape or ()
+        return [sharding.by_rows(builder, node, given, sizes, mesh, mesh.local[device_of(place)])]
     if entry.convolves and _has_one_row(scope, node, decision, place):
         return [_on_two_rows(scope, node, decision, place, given)]
     if node.op == "AddN" and len(given) > 2 and node.outputs[0].dtype.is_floating:
@@ -149,7 +155,7 @@ def _share(scope: Scope, decision: Decision, place: Place, dtype: tf.DType) -> V
     """The slice's share of the rows."""
     assert isinstance(place, Slice)
     builder, rows = scope.on(place), decision.runs.rows
-    own = scope.span(rows, decision.runs, place.number, place.device)[1]
+    own = scope.span(rows, decision.runs, place, place.device)[1]
     if isinstance(own, int) and isinstance(rows, int):
         return builder.constant(own / rows, dtype)
     wide = (builder.cast(scope.size(x, place.device), tf.float64) for x in (own, rows))
@@ -194,7 +200,8 @@ def _has_one_row(scope: Scope, node: Node, decision: Decision, place: Place) -> 
     if scope.placement.mesh.on_gpus or node.outputs[0].dtype == tf.float64:
         return False
     if decision.label is not None:
-        return _span(scope, decision, place)[1] == 1
+        assert isinstance(place, Slice)
+        return 1 in scope.lengths(decision.size, decision.runs, place)
     sizes = scope.facts[node.inputs[node.operation.rows or 0]].dims
     return bool(decision.signature and sizes and sizes[0] == 1)
 
@@ -202,17 +209,23 @@ def _has_one_row(scope: Scope, node: Node, decision: Decision, place: Place) -> 
 def _on_two_rows(
     scope: Scope, node: Node, decision: Decision, place: Place, given: list[Value]
 ) -> Value:
-    """Add a row of zeros, and drop its result."""
+    """Add a row of zeros, and drop its result. In a loop, other slices may have two already."""
     builder, signature = scope.on(place), decision.signature
     assert signature
     labels = signature.outputs[0] or ()
-    others = len(labels) - 1
+    others, device = len(labels) - 1, device_of(place)
+    rows = 1 if decision.label is None else _span(scope, decision, place)[1]
+    more = builder.op("Sub", 2, rows) if isinstance(rows, Value) else 1
+    paddings = builder.op("Reshape", scope.vector([0, more, *[0, 0] * others], device), [-1, 2])
     for i, value in enumerate(given):
         if i in signature.shapes:
-            given[i] = builder.op("AddV2", value, builder.constant([1, *[0] * others], value.dtype))
+            longer = scope.vector([more, *[0] * others], device, value.dtype)
+            given[i] = builder.op("AddV2", value, longer)
         elif i < len(signature.inputs) and signature.inputs[i]:
-            given[i] = builder.op("Pad", value, [[0, 1], *[[0, 0]] * others])
+            given[i] = builder.op("Pad", value, paddings)
     result = _copy(scope, builder, node, given).outputs[0]
     if labels[0] is None:  # The gradient of the kernel has no rows.
         return result
-    return builder.op("Slice", result, [0] * (others + 1), [1, *[-1] * others])
+    return builder.op(
+        "Slice", result, [0] * (others + 1), scope.vector([rows, *[-1] * others], device)
+    )

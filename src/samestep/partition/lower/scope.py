@@ -1,6 +1,7 @@
 """One function of the lowered graph, and the tensors that stand for the plan's."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,9 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from samestep.graph.building import Builder
-from samestep.graph.nodes import Function, Node, Slice, Value
+from samestep.graph.nodes import JOIN, Function, Node, Slice, Value
+from samestep.partition.placement import Placement
+from samestep.partition.plan import dependencies
 from samestep.partition.plan.plan import Plan
 from samestep.partition.shapes.facts import ONCE, Fact, Layout
 from samestep.partition.shapes.sizes import Polynomial, Size, Symbol, divide
@@ -44,6 +47,10 @@ class Scope:
     target: Function = field(default_factory=Function)
     tensors: dict[tuple[Value, Place], Value] = field(default_factory=dict)
     copies: dict[Node, list[tuple[Place | None, Node]]] = field(default_factory=dict)
+    turn: Value | None = None  # If it is the body of a loop over slices, that loop's counter.
+    # What such loops give: for each exchange, the sum or the rows of a run of slices; and shapes.
+    parts: dict[tuple[Node, Slice], dict[Slice, Value]] = field(default_factory=dict)
+    measured: dict[tuple[Value, int], Value] = field(default_factory=dict)
     _builders: dict[Place, Builder] = field(default_factory=dict)
     _sizes: dict[Hashable, Value] = field(default_factory=dict)
     _shapes: dict[tuple[Value | None, int], list[Value]] = field(default_factory=dict)
@@ -74,14 +81,42 @@ class Scope:
         self.lowering.tensors[value].append(tensor)
 
     def tensor(self, value: Value, place: Place) -> Value:
+        """Between the loops over slices, that of several slices is a list with an item for each."""
         fact, device = self.facts[value], device_of(place)
-        if fact.is_known and value.dtype != tf.variant and not fact.layout.by_slice:
+        if dependencies.is_worked_out(self.record, value):
             return self._from_contents(fact, value.dtype, device)
         if not fact.layout.by_slice:
             place = 0 if fact.layout == ONCE else device
         elif not isinstance(place, Slice):
             place = self.first_slice(device)
-        return self.home_of(value).tensors[value, place]
+        tensor = self.find(value, place)
+        assert tensor is not None
+        return tensor
+
+    def find(self, value: Value, place: Place) -> Value | None:
+        found = self.tensors.get((value, place))
+        return self.parent.find(value, place) if found is None and self.parent else found
+
+    @property
+    def present_turn(self) -> Value | None:
+        """Inside a loop over slices, its counter."""
+        return self.turn or (self.parent.present_turn if self.parent else None)
+
+    @property
+    def has_lists(self) -> bool:
+        """Whether it lies between the loops over slices."""
+        return self.placement.loops and self.present_turn is None
+
+    def waits_for(self, node: Node, place: Place | None) -> list[Node]:
+        """The copies of a node's control dependencies that matter to its copy in this place."""
+        found, device = [], None if place is None else device_of(place)
+        for other in node.after:
+            copies = self.copies.get(other, [])
+            own = [(at, new) for at, new in copies if at is not None and device_of(at) == device]
+            if isinstance(place, Slice):
+                own = [(at, new) for at, new in own if at == place or not isinstance(at, Slice)]
+            found += [new for _, new in (copies if other.op == JOIN else own or copies)]
+        return found
 
     def home_of(self, value: Value | None) -> "Scope":
         """The enclosing scope in which a value is defined."""
@@ -117,27 +152,34 @@ class Scope:
             self._sizes[key] = self.on(device).op("Pack", scalars)
         return self._sizes[key]
 
-    def span(self, total: Size, layout: Layout, number: int, device: int) -> tuple[Length, Length]:
+    def span(self, total: Size, layout: Layout, one: Slice, device: int) -> tuple[Length, Length]:
         """Where a slice's part of an axis starts, and its length. With repeats, of them all."""
-        rows, block = layout.rows, divide(total, layout.rows)
-        if isinstance(rows, int) or rows == self.record.batch:
+        rows, block, turn = layout.rows, divide(total, layout.rows), self.present_turn
+        if turn is None and (isinstance(rows, int) or rows == self.record.batch):
             plan = self.lowering.plan
             bounds = self.placement.bounds(rows) if isinstance(rows, int) else plan.bounds
-            return bounds[number] * block, (bounds[number + 1] - bounds[number]) * block
-        scope, key = self._innermost(total + rows), (total, rows, number, device)
+            start, end = bounds[one.number], bounds[one.number + one.length]
+            return start * block, (end - start) * block
+        scope, key = self._innermost(total + rows, or_a_turn=True), (total, rows, one, device)
         if (key, "start") not in scope._sizes:
             builder, size = scope.on(device), scope.size(rows, device)
-            each, longer = (
-                builder.op(op, size, self.placement.count) for op in ("FloorDiv", "Mod")
-            )
-            start = builder.op(
-                "AddV2", builder.op("Mul", each, number), builder.op("Minimum", longer, number)
-            )
-            extra = builder.cast(builder.op("Greater", longer, number), tf.int32)
-            for name, part in (("start", start), ("length", builder.op("AddV2", each, extra))):
+            first = builder.op("AddV2", turn or 0, one.number)
+            last = builder.op("AddV2", first, 1 if turn else one.length)
+            begin, stop = (_first_row(builder, size, self.placement, n) for n in (first, last))
+            for name, part in (("start", begin), ("length", builder.op("Sub", stop, begin))):
                 scaled = part if block == 1 else builder.op("Mul", part, scope.size(block, device))
                 scope._sizes[key, name] = scaled
-        return scope._sizes[key, "start"], scope._sizes[key, "length"]
+        lengths = self.lengths(total, layout, one)
+        length = lengths.pop() if len(lengths) == 1 else scope._sizes[key, "length"]
+        return scope._sizes[key, "start"], length
+
+    def lengths(self, total: Size, layout: Layout, one: Slice) -> set[Size]:
+        """Those that the part can have here. It is empty if they are not known."""
+        if not isinstance(layout.rows, int):
+            return set()
+        bounds = self.placement.bounds(layout.rows)[one.number :][: one.length + 1]
+        pairs = itertools.pairwise(bounds) if self.present_turn else [(bounds[0], bounds[-1])]
+        return {(end - start) * divide(total, layout.rows) for start, end in pairs}
 
     def _from_contents(self, fact: Fact, dtype: tf.DType, device: int) -> Value:
         builder, contents = self.on(device), fact.contents
@@ -149,32 +191,58 @@ class Scope:
         flat = self.vector(list(contents.flat), device, dtype)
         return flat if contents.ndim == 1 else builder.op("Reshape", flat, list(contents.shape))
 
-    def _innermost(self, size: Size) -> "Scope":
+    def _innermost(self, size: Size, *, or_a_turn: bool = False) -> "Scope":
         homes, scope = self.record.homes_of(size), self
-        while scope.parent is not None and scope.source not in homes:
+        while scope.parent and scope.source not in homes and not (or_a_turn and scope.turn):
             scope = scope.parent
         return scope
 
     def _symbol(self, symbol: Symbol, device: int) -> Value:
         value, scope, bounds = symbol.value, self.home_of(symbol.value), self.lowering.plan.bounds
+        if scope.turn and scope.parent and not (value and scope._has(value)):
+            scope = scope.parent
         if (value, device) not in scope._shapes:
             sizes, count = self.lowering.bounds, len(bounds)
             if value is not None:
-                tensor, at = scope._as_computed(value, device)
-                sizes, count = scope.on(at).op("Shape", tensor), len(self.facts[value].dims or ())
+                sizes, count = scope._shape_of(value, device), len(self.facts[value].dims or ())
             scope._shapes[value, device] = scope.on(device).node("Unpack", sizes, num=count).outputs
         axis = bounds.index(Polynomial.of(symbol)) if value is None else symbol.axis
         return scope._shapes[value, device][axis]
 
-    def _as_computed(self, value: Value, device: int) -> tuple[Value, int]:
-        """The tensor or a part of it, preferably on this device, and the device that it is on."""
+    def _has(self, value: Value) -> bool:
+        return any((value, at) in self.tensors for at in (*self.slices, *self.devices))
+
+    def _shape_of(self, value: Value, device: int) -> Value:
+        """That of the tensor or of a part of it, preferably on this device."""
+        if (value, device) in self.measured:
+            return self.measured[value, device]
         if (value, HOST) in self.tensors:
-            return self.tensors[value, HOST], HOST
-        if self.facts[value].layout.by_slice:
-            one = self.first_slice(device)
-            return self.tensors[value, one], one.device
-        at = next(d for d in (device, *self.devices) if (value, d) in self.tensors)
-        return self.tensors[value, at], at
+            return self.on(HOST).op("Shape", self.tensors[value, HOST])
+        if not self.facts[value].layout.by_slice:
+            at = next(d for d in (device, *self.devices) if (value, d) in self.tensors)
+            return self.on(at).op("Shape", self.tensors[value, at])
+        one = self.first_slice(device)
+        builder, part = self.on(one.device), self.tensors[value, one]
+        if self.has_lists and value not in self.record.given_by_device:
+            part = builder.op("TensorListGetItem", part, 0, -1, element_dtype=value.dtype)
+        return builder.op("Shape", part)
+
+
+def _first_row(builder: Builder, rows: Value, placement: Placement, number: Value) -> Value:
+    """As `Placement.bounds` has it."""
+
+    def cut(total: Value, parts: int, which: Value) -> Value:
+        each, longer = (builder.op(op, total, parts) for op in ("FloorDiv", "FloorMod"))
+        return builder.op(
+            "AddV2", builder.op("Mul", each, which), builder.op("Minimum", longer, which)
+        )
+
+    runs, each = placement.divisions
+    if each == 1:
+        return cut(rows, runs, number)
+    run, within = (builder.op(op, number, each) for op in ("FloorDiv", "FloorMod"))
+    start, end = cut(rows, runs, run), cut(rows, runs, builder.op("AddV2", run, 1))
+    return builder.op("AddV2", start, cut(builder.op("Sub", end, start), each, within))
 
 
 def _holding(number: int) -> tf.DType:

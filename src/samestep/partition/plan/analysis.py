@@ -33,8 +33,7 @@ class Analysis:
     record: Record
     groups: int  # Of slices that share their batch statistics.
     variables: set[Value]  # The handles of which each device has its own.
-    sharded: set[Value]  # The handles of which each device has a piece.
-    scattered: set[Dims | None]  # The shapes of the gradients that are reduce-scattered.
+    sharded: sharding.Sharded
     _whole: set[Value] = field(default_factory=set)  # The containers that are not to be split.
     _marks_apply: bool = True  # They do not where a batch is too small to split.
     _symbols: dict[tuple[Value, int], Polynomial] = field(default_factory=dict)
@@ -62,6 +61,9 @@ class Analysis:
                 self._loop(node, given, home)
             elif node.functions:
                 self._branches(node, given[0], home)
+            elif node.op == "_Turn":
+                self.decisions[node] = Decision(given[0].layout, [given[0].layout])
+                self._set(node.outputs[0], given[0], home)
             elif node.op == inner_batches.ROWS:
                 self._inner_batch(node, given, home)
             elif mark := markers.kind(node):
@@ -220,6 +222,8 @@ class Analysis:
         addends = [v for v, fact in zip(node.inputs, given, strict=True) if fact.layout == PARTIAL]
         if not addends or any(self._uses[value] > 1 for value in addends):
             return None
+        if self.sharded.sums and any(fact.layout == SHARDED for fact in given):
+            return None
         role, overflows = node.operation.role, addends[0].dtype == tf.float16
         if role in ("linear", "identity") and addends == node.inputs[:1]:
             before, after = addends[0].dtype, node.outputs[0].dtype
@@ -234,11 +238,11 @@ class Analysis:
         return None
 
     def _on_pieces(self, node: Node, given: list[Fact]) -> Decision | None:
-        if not self.sharded:
+        if not self.sharded.variables:
             return None
-        if node.op == "VarHandleOp" and node.outputs[0] in self.sharded:
+        if node.op == "VarHandleOp" and node.outputs[0] in self.sharded.variables:
             return Decision(REPLICATED, [])
-        needs = sharding.needs(node, given, self.sharded, self.scattered)
+        needs = sharding.needs(node, given, self.sharded)
         return None if needs is None else Decision(SHARDED, needs)
 
     def _as_a_whole(self, node: Node, signature: Signature | None, given: list[Fact]) -> Decision:
@@ -270,7 +274,7 @@ class Analysis:
         if decision.same_as is not None:
             return given[0]
         fact, layout = self.facts[value], splitting.layout_of(value, decision)
-        if layout == SHARDED and sharding.is_one_number(fact):
+        if layout == SHARDED and (sharding.is_one_number(fact) or node.op == "GatherV2"):
             layout = REPLICATED
         if layout == PARTIAL:  # A gradient of weights is not a batch, whatever its first axis.
             passed_on = decision.runs == PARTIAL and any(one.from_batch for one in given)

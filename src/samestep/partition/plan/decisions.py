@@ -47,6 +47,12 @@ class Record:
     decisions: dict[Node, Decision] = field(default_factory=dict)
     home: dict[Value, Function] = field(default_factory=dict)  # In which each value is defined.
     arguments: set[Value] = field(default_factory=set)  # Those that come whole from the host.
+    given_by_device: set[Value] = field(
+        default_factory=set
+    )  # Each device has all its rows of them.
+    in_each_slice: set[Node] = field(
+        default_factory=set
+    )  # Work on weights that each slice repeats.
     # The sizes of the batches that the function reads by itself. Each has a row for every slice.
     inner_batches: list[Size] = field(default_factory=list)
     # Other sizes that are dealt out, such as that of picked rows. A slice of one may be empty.

@@ -17,7 +17,6 @@ from samestep.partition.placement import Placement
 from samestep.partition.plan.decisions import Record
 from samestep.partition.shapes.facts import ONCE, SHARDED, Layout
 from samestep.partition.shapes.sizes import Polynomial, Size, Symbol
-from samestep.passes import markers
 
 _KINDS = {
     "_Gather": "gather",
@@ -129,14 +128,14 @@ class Counting:
             if node in self.unused:
                 continue
             if node.functions:
-                repeats = self._iterations(node.functions[0]) if node.op == "While" else 1
+                repeats = self.iterations(node.functions[0]) if node.op == "While" else 1
                 parts = [self.count(inner, times * repeats) for inner in node.functions]
                 if node.op != "While":
                     parts = [max(parts, key=lambda part: (part.flops, len(part.moves)))]
                 for part in parts:
                     total.moves += part.moves
                     total.work += part.work
-            elif node.op in _KINDS or markers.kind(node) == "group":
+            elif node.op in _KINDS:
                 total.moves += self._move(node, times)
             elif node.operation.cost or (self.everything and self._computes(node)):
                 total.work.append(self._work(node, times))
@@ -153,11 +152,11 @@ class Counting:
         fact, own = self.record.facts[value], self.placement
         if node.op == "_Scatter" and fact.layout != ONCE:  # Each device cuts its own copy.
             return []
-        if own.count == 1 or (node.op not in _KINDS and own.groups == own.count):
+        if own.count == 1:
             return []
         size = 0 if value.dtype in (tf.variant, tf.resource) else math.prod(self.shape(value))
         with_caller = decision.to_host or value in self.record.arguments
-        kind, cause = _KINDS.get(node.op, "sum"), decision.cause or "slices share batch statistics"
+        kind, cause = _KINDS[node.op], decision.cause
         return [Move(kind, cause, times * size * value.dtype.size, node, with_caller)]
 
     def _work(self, node: Node, times: float) -> Work:
@@ -177,13 +176,11 @@ class Counting:
             return (1 / mesh.size if runs == SHARDED else 1.0,) * mesh.size
         exact = isinstance(runs.rows, int) or runs.rows == self.record.batch
         rows = self._number(runs.rows) if exact and runs.kind == "split" else placement.count
-        bounds, shares = placement.bounds(rows), [0.0] * mesh.size
-        for number in range(placement.count):
-            part = 1 if runs.kind == "partial" else (bounds[number + 1] - bounds[number]) / rows
-            shares[placement.replica_of(number)] += part
-        return tuple(shares)
+        if runs.kind == "partial":
+            return tuple(float(len(placement.slices_of(i))) for i in range(mesh.size))
+        return tuple(own / rows for own in placement.rows_of_each_replica(rows))
 
-    def _iterations(self, condition: Function) -> int:
+    def iterations(self, condition: Function) -> int:
         limits = [self.record.facts[n.inputs[1]] for n in condition.nodes if n.op == "Less"]
         known = [f.contents.item() for f in limits if f.contents is not None and f.dims == ()]
         return min((n for n in map(self._number, known) if n >= 0), default=self.rows)

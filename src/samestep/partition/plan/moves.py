@@ -9,7 +9,9 @@
     _ReduceScatter  partial to sharded
     _AllGather      sharded to replicated
     _Piece          replicated to sharded
-    _SumPieces      ends the norm of a sharded tensor
+    _SumPieces      ends the norm of a sharded tensor, or a look-up in it
+    _SumOnDevice    adds up what one device's slices give, such as its own batch statistics
+    _Turn           from all the rows that a device was given, to those of its present slice
 
 A move stands in the function that defines its input, so that a loop does not repeat it. Where a
 slice can compute its part of a whole tensor, it does that in place of a `_Scatter`.
@@ -34,7 +36,7 @@ _DEEPEST = 100  # Operations that are done again on a slice's rows, one behind t
 class Mover:
     record: Record
     scatters_sums: bool  # Whether a sum of which pieces are needed is reduce-scattered.
-    groups_meet: bool  # Whether a group of slices that share statistics has several.
+    groups_meet: bool  # Whether several slices of one device share their batch statistics.
     _moved: dict[tuple[Value, Layout, Size | None], Value] = field(default_factory=dict)
     _operands: dict[Node, list[Value]] = field(default_factory=dict)  # As they were traced.
     _aliases: dict[Value, Value] = field(default_factory=dict)
@@ -92,8 +94,10 @@ class Mover:
         node.after = [*node.after, *(self._check(one, node, into) for one in decision.checks)]
         if markers.kind(node):
             del node.outputs[1:]
+        if self.groups_meet and markers.kind(node) == "group":
+            node.inputs = [self._move("_SumOnDevice", node.inputs[0], REPLICATED, node)]
         into.nodes.append(node)
-        if decision.runs == SHARDED and node.operation.role == "norm":
+        if decision.runs == SHARDED and (node.operation.role == "norm" or node.op == "GatherV2"):
             self._end_reduction("_SumPieces", node, SHARDED, into)
         elif decision.runs.by_slice and node.outputs and self.facts[node.outputs[0]].layout == ONCE:
             self._end_reduction("_Reduce", node, LOCAL, into)
@@ -143,7 +147,6 @@ class Mover:
             or decision.runs == ONCE
             or node.operation.role == "exchange"
             or any(self.facts[value].layout == ONCE for value in node.inputs)
-            or (self.groups_meet and markers.kind(node) == "group")
         )
 
     def _take(
@@ -250,5 +253,6 @@ def _cause(op: str, user: Node, decision: Decision) -> str:
         "_Addend": "{} adds it to a sum over the batch",
         "_ReduceScatter": "{} needs each device's piece of the sum over the batch",
         "_AllGather": "{} needs all pieces",
+        "_SumOnDevice": "a device's slices share their batch statistics",
         "_Piece": "{} runs on each device's piece",
     }[op].format("the caller" if user.name == "return" else user.op)

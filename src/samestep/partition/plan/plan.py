@@ -8,6 +8,7 @@ from samestep.graph.nodes import Function, Node, Value
 from samestep.partition.placement import Placement
 from samestep.partition.plan.decisions import Record
 from samestep.partition.plan.estimates import Estimate
+from samestep.partition.plan.stages import Schedules
 from samestep.partition.shapes.sizes import Polynomial, Size, Symbol, symbols
 
 
@@ -19,6 +20,7 @@ class Plan:
     bounds: list[Size]  # The first row of each slice of the batch, and then the batch's size.
     # The nodes that were lowered to nothing, since each slice computes its part of their result.
     unused: set[Node] = field(default_factory=set)
+    schedules: Schedules = field(default_factory=Schedules)  # Where a device has several slices.
 
     def estimate(self, rows: int, shapes: Sequence[Sequence[int | None]] = ()) -> Estimate:
         """The moves and the arithmetic of a call with `rows` rows, and inputs of these shapes."""

@@ -18,7 +18,8 @@ import tensorflow as tf
 from samestep.compat import checking, runtime
 from samestep.errors import SamestepError
 from samestep.graph import reading
-from samestep.runtime import copies, shards
+from samestep.partition.placement import Placement
+from samestep.runtime import shards
 from samestep.runtime.checking import rounding, surveying
 from samestep.runtime.checking.batches import Batches
 from samestep.runtime.checking.surveying import CannotCheck, Survey
@@ -222,9 +223,10 @@ class FirstCall:
         return bool(self._engine.placement.mesh.workers.gather_numbers([is_so]).any())
 
 
-def few_rows(rows: int, slices: int) -> int:
-    """Enough for every slice to have two, and some to have more, and about one device's share."""
-    return min(rows, max(2 * slices + 1, min(rows // slices, 32) | 1))
+def few_rows(rows: int, placement: Placement) -> int:
+    """Enough for every device to have two, and some to have more, and about one slice's share."""
+    least = 2 * (placement.count if placement.virtual else placement.mesh.size) + 1
+    return min(rows, max(least, min(rows // placement.count, 32) | 1))
 
 
 def unless_it_cannot(make: Callable[[], FirstCall]) -> FirstCall | Verdict:
@@ -249,5 +251,4 @@ def _value(handle: tf.Tensor) -> np.ndarray:
 
 def _assign(given: Sequence[tf.Tensor], values: dict[int, np.ndarray]) -> None:
     for i, value in values.items():
-        dtype = copies.read(given[i]).dtype
-        tf.raw_ops.AssignVariableOp(resource=given[i], value=tf.constant(value, dtype))
+        shards.assign(given[i], value)

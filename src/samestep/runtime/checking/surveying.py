@@ -14,6 +14,7 @@ from samestep.passes import markers, stateless
 from samestep.runtime.checking.whole import TELLING
 
 _EPSILONS = {tf.float64: 2.0**-52, tf.float32: 2.0**-23, tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
+_MOST_JOINED_BYTES = 256 << 20
 
 
 class CannotCheck(Exception):
@@ -34,6 +35,10 @@ def survey(
 ) -> Survey:
     graph = reading.read(concrete)
     variables = {v for v, x in zip(graph.inputs, inputs, strict=True) if runtime.variable_spec(x)}
+    specs = filter(None, map(runtime.variable_spec, inputs))
+    size = sum((spec.shape.num_elements() or 0) * spec.dtype.size for spec in specs)
+    if placement.shards == "weights" and placement.mesh.size > 1 and size > _MOST_JOINED_BYTES:
+        raise CannotCheck("its weights are sharded, and one device would need room for them all")
     samplers, reads = stateless.samplers(graph), dict[int, list[Node]]()
     for node in graph.walk():
         operation = node.operation
@@ -41,7 +46,7 @@ def survey(
         is_undone = resources and variables.issuperset(resources)
         if node.functions or node.op in TELLING or node in samplers:
             continue
-        if placement.groups > 1 and _normalizes(node):
+        if placement.groups > 1 and markers.normalizes(node):
             raise CannotCheck("each slice has its own batch-norm statistics, unlike one device")
         if operation.effect == "python":
             raise CannotCheck("it calls Python, which must happen only once")
@@ -72,10 +77,6 @@ def silent(concrete: reading.Concrete) -> Function:
 
 def epsilon_of(dtype: tf.DType) -> float:
     return _EPSILONS.get(dtype.real_dtype, 0.0)
-
-
-def _normalizes(node: Node) -> bool:
-    return bool(markers.kind(node) or node.attr("is_training"))
 
 
 def _epsilon(graph: Function, placement: Placement) -> float:

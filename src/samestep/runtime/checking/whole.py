@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from samestep.compat import checking, runtime
 from samestep.graph.reading import Concrete
-from samestep.runtime import tuning
+from samestep.runtime import shards, tuning
 
 # They only tell the world something, so the copy goes without them.
 TELLING = {"PrintV2", "FlushSummaryWriter", "WriteSummary", "WriteRawProtoSummary"}
@@ -56,6 +56,8 @@ class Whole:
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if self._draws or not self._name:
             self._define()
+        for tensor in inputs:
+            shards.join(tensor)
         config = tuning.graph_settings(optimize=False).SerializeToString()
         count = len(self._definitions[-1].signature.output_arg)
         return runtime.call_function(self._name, inputs, count, config)

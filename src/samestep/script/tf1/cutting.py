@@ -251,7 +251,11 @@ class Cutter:
     def _middle(self, cut: Cut) -> list[tf.Operation]:
         """Note it in `cut`, and return the session's operations that it would have waited for."""
         inputs: dict[str, tf.Tensor] = {}
-        middle, waited_for, pending = set[tf.Operation](), [], list[tf.Operation]()
+        middle, waited_for, pending = (
+            set[tf.Operation](),
+            list[tf.Operation](),
+            list[tf.Operation](),
+        )
 
         def take(tensor: tf.Tensor) -> None:
             tensor = self._original(tensor)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from samestep.compat import checking, sessions
 from samestep.compat.patching import Patch
 from samestep.compat.sessions import Feeds, Run
+from samestep.graph.nodes import names_a_gradient
 from samestep.passes import stateless
 from samestep.runtime import spread
 from samestep.script.functions import Function
@@ -66,7 +67,7 @@ class Sessions:
         key = tuple(targets), tuple(x.name for x in fetches), fed
         if (fetch := state.fetches.get(key)) is None:
             ops = cutting.needed([*targets, *(x.op for x in fetches if x.name not in fed)], fed)
-            trains = any(map(is_a_gradient, ops))
+            trains = any(names_a_gradient(op.name) for op in ops)
             fetch = state.fetches[key] = _Fetch(ops, cutting.conditions(ops, fed), trains)
             fetch.has_towers = _has_towers(own, ops)
         if fetch.trains and self._has_a_run_folder:
@@ -152,10 +153,6 @@ class Sessions:
         if fetch.trains:
             with sessions.as_in_tensorflow_2():
                 self._session.warn_of_one_device(reason, _WAY_OUT)
-
-
-def is_a_gradient(op: tf.Operation) -> bool:
-    return "gradients" in op.name.rpartition("/")[0]
 
 
 def _has_towers(own: tf.compat.v1.Session, ops: Sequence[tf.Operation]) -> bool:

@@ -27,17 +27,19 @@ def check(
 ) -> Verdict:
     """The program that is checked is the one that will train."""
     placement, captured = engine.placement, concrete.captured_inputs
-    few = first_call.few_rows(rows, placement.count)
+    few = first_call.few_rows(rows, placement)
     firsts = [[part[:1, :few] for part in parts] for parts in columns]
     batch = [x[:, :few] for x in joined(firsts, placement, is_whole)]
     hows = Input(), *[Input(1, not is_whole)] * len(batch), *map(spread.describe, captured)
 
     def split(own: Spread, inputs: Inputs) -> list[tf.Tensor]:
         program = own.program(hows, few)
-        cuts = list(itertools.pairwise(program.placement.bounds(few)))
+        bounds, slices = program.placement.bounds(few), program.placement.slices
         given: list[object] = [*inputs]
         for i, x in enumerate(() if is_whole else inputs[1 : 1 + len(batch)], 1):
-            given[i] = [x[:, slice(*cuts[one.number])] for one in program.placement.slices]
+            given[i] = [
+                x[:, bounds[one.number] : bounds[one.number + one.length]] for one in slices
+            ]
         return program(given, few)
 
     inputs = [number, *batch, *captured]

@@ -9,11 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from samestep.compat import patching
 from samestep.data.feeds import Feed
 from samestep.data.sources import Rows
 from samestep.partition.placement import Placement
 from samestep.passes import recomputing
 from samestep.runtime import tuning
+from samestep.runtime.budget import Budget
 from samestep.trainer.job import building
 from samestep.trainer.job.batches import call_model, cast_floats, unpack
 from samestep.trainer.job.labels import Pairings
@@ -30,6 +32,7 @@ class Job:
     state: State
     step: StepFunction | KerasStep
     placement: Placement
+    budget: Budget
     built: bool = False
     example: Rows = None  # A few rows, with their floats in the job's precision.
     example_input: Rows = None  # For the first model, if it is known what that takes.
@@ -50,7 +53,8 @@ class Job:
         """In which all of the user's code is built and traced."""
         seeded = building.seeded_on_this_thread(self.options.seed, rewind=not self.built)
         precision = building.precision(self.options.precision)
-        with precision, seeded, recomputing.enabled(), tuning.no_garbage_collection():
+        placing = patching.overriding(self.budget.patches())
+        with precision, seeded, placing, recomputing.enabled(), tuning.no_garbage_collection():
             yield
 
     def build(self, feed: Feed) -> None:

@@ -49,7 +49,6 @@ class State:
         self.job_metrics: Any = None
         self.trained: dict[str, list[keras.Variable]] = {}  # What each optimizer is built on.
         self._make_optimizer, self._mesh = make_optimizer, mesh
-        self._shards_optimizers = options.shard_optimizer
         # The weights as a finished `fit` left them, if those are not the last step's: the moving
         # average, or the best. Training goes on from the last step's.
         self.final: list[Deferred] | None = None
@@ -98,8 +97,7 @@ class State:
         self.trained = trained
         for name, variables in trained.items():
             self.optimizers[name].build(variables)
-        if self._shards_optimizers:
-            shards.allow(self.optimizers.values())
+        shards.note_optimizers(self.optimizers.values())
         return True
 
     @property

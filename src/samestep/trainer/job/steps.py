@@ -1,6 +1,7 @@
 """The Trainer's compiled programs. One call trains or tests on several batches, or predicts one."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +17,12 @@ from samestep.data.shards import Chunk
 from samestep.errors import InputError, SamestepError
 from samestep.graph import reading
 from samestep.graph.nodes import CannotSplit
-from samestep.partition.placement import Placement
 from samestep.partition.rewrite import Input
 from samestep.runs import environment
 from samestep.runtime import spread, tuning
 from samestep.runtime.checking import first_call, reports
 from samestep.runtime.checking.first_call import Verdict
+from samestep.runtime.room import Room
 from samestep.runtime.spread import Program, Spread
 from samestep.trainer.job import checks
 from samestep.trainer.job.batches import call_model
@@ -44,6 +45,7 @@ _Names = tuple[list[str], list[str]]  # Of the figures, and of the notes.
 
 class _Traced(NamedTuple):
     engine: Spread
+    room: Room
     concrete: reading.Concrete
     specs: Any  # Of the rows.
     names: _Names
@@ -107,11 +109,22 @@ class Steps:
         def inputs(*, in_slices: bool) -> tuple[Input, ...]:
             return Input(), *[Input(1, in_slices)] * len(columns), *map(spread.describe, captured)
 
-        try:
-            program = engine.program(inputs(in_slices=not whole), chunk.rows)
+        def given() -> list[Any]:
+            return [number, *(parts[0] if whole else list(parts) for parts in columns), *captured]
+
+        def run(program: Program) -> list[tf.Tensor]:
             if not traced.verdicts and first_call.is_wanted(self._job.options.verify):
-                with _explaining_memory(program.placement, chunk.rows):
-                    self._check(traced, program, number, columns, chunk)
+                self._check(traced, program, number, columns, chunk)
+            if traced.verdicts and traced.verdicts[0].kind == "different":
+                rows = checks.joined(columns, engine.placement, whole)
+                return checking.call_as_it_is(traced.concrete, [number, *rows, *captured])
+            return program(given(), chunk.rows)
+
+        try:
+            hows = inputs(in_slices=not whole)
+            prepare = functools.partial(engine.program, hows, chunk.rows)
+            with _explaining_memory():
+                return traced.room.call(prepare, run, given(), chunk.rows)
         except CannotSplit as error:
             message = f"The step cannot be split over devices, because {error}."
             if engine.placement.mesh.workers.count > 1 or engine.placement.parts > 1:
@@ -120,14 +133,8 @@ class Steps:
                     "micro_batches and virtual_devices."
                 ) from None
             callers.warn(f"{message} It runs on one device.", error.operation)
-            program = engine.program(inputs(in_slices=False), chunk.rows, on_one_device=True)
-            columns, whole = [(tf.concat(parts, 1),) for parts in columns], True
-        if traced.verdicts and traced.verdicts[0].kind == "different":
-            rows = checks.joined(columns, engine.placement, whole)
-            return checking.call_as_it_is(traced.concrete, [number, *rows, *captured])
-        rows = [parts[0] if whole else parts for parts in columns]
-        with _explaining_memory(program.placement, chunk.rows):
-            return program([number, *rows, *captured], chunk.rows)
+        program = engine.program(inputs(in_slices=False), chunk.rows, on_one_device=True)
+        return program([number, *(tf.concat(parts, 1) for parts in columns), *captured], chunk.rows)
 
     def _check(
         self, traced: _Traced, program: Program, number: tf.Tensor, columns: Any, chunk: Chunk
@@ -184,7 +191,8 @@ class Steps:
                 concrete = job.tracer.trace(
                     lambda first, rows: _each_step(step, first, rows), number, specs
                 )
-        known.append(_Traced(Spread(concrete, placement, self.tuning), concrete, specs, names, []))
+        engine = Spread(concrete, placement, self.tuning)
+        known.append(_Traced(engine, Room(engine, job.budget), concrete, specs, names, []))
         return known[-1]
 
     def _predict(self, number: tf.Tensor, rows: Any) -> Any:
@@ -290,8 +298,8 @@ def _each_step(step: Callable[..., tf.Tensor], first: tf.Tensor, rows: Any) -> t
 
 
 @contextlib.contextmanager
-def _explaining_memory(placement: Placement, rows: int) -> Iterator[None]:
+def _explaining_memory() -> Iterator[None]:
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
-        raise SamestepError(spread.out_of_memory(error, placement, rows)) from None
+        raise SamestepError(getattr(error, "__notes__", [error.message])[-1]) from None

@@ -44,8 +44,10 @@ class Chunks:
                 )
             bounds, devices = placement.bounds(len(own[0].indices)), placement.mesh.devices
             parts = [
-                shards.read(own, slice(*bounds[number : number + 2]), devices[device], prepare)
-                for number, device, *_ in placement.slices
+                shards.read(
+                    own, slice(bounds[number], bounds[number + length]), devices[device], prepare
+                )
+                for number, device, length in placement.slices
             ]
             return Chunk(own, parts, False)
 

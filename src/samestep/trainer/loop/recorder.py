@@ -51,8 +51,9 @@ class Recorder:
         self._logged_at = now
         if self._log is None:
             engine = environment.describe(job.placement) | {
-                "micro_batches": job.options.micro_batches,
-                "shard_optimizer": job.options.shard_optimizer,
+                "micro_batches": job.options.resources.micro_batches,
+                "shard_optimizer": job.options.resources.shard_optimizer,
+                "shard_weights": job.options.resources.shard_weights,
             }
             folder.describe({"job": self._description, "engine": engine})
             self._events = Events(folder.path / "tensorboard")
@@ -70,9 +71,13 @@ class Recorder:
         """Seeing that they differ is the quickest proof that replicas do not share a batch."""
         placement = self._job.placement.for_rows(chunk.rows)
         for own, rows in zip(placement.slices, chunk.parts, strict=False):
-            first, replica = tf.nest.flatten(rows)[0][0], placement.replica_of(own.number)
+            first, replica = tf.nest.flatten(rows)[0][0], placement.mesh.local[own.device]
             is_image = first.shape.rank == 4 and first.shape[-1] in (1, 3)
-            if is_image and first.dtype != tf.string and not own.turn:
+            if (
+                is_image
+                and first.dtype != tf.string
+                and own.number == placement.slices_of(replica)[0]
+            ):
                 images = np.asarray(first[:_IMAGES])
                 if images.dtype != np.uint8:
                     images = images.astype(np.float32) - images.min()

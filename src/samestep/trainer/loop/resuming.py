@@ -1,11 +1,9 @@
 """Making sure that a run folder and all workers hold the same job, and loading its checkpoint."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
-import keras
-
-from samestep.compat import models
 from samestep.errors import InputError
 from samestep.runs import environment, identity, sharing
 from samestep.runs.checkpoints import Snapshot
@@ -72,8 +70,6 @@ class Resuming:
         options, model = self._job.options, self._job.state.model
         if self._folder is None and self._job.workers.count == 1:
             return {}  # There is nobody to compare with, and a fingerprint reads data.
-        layers = models.layers_of(model)
-        normalizes = any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers)
         return {
             "settings": self._declared["settings"],
             "global_batch_size": options.global_batch_size,
@@ -81,8 +77,7 @@ class Resuming:
             "precision": options.precision,
             "loss_scale": options.loss_scale,
             "batch_norm": options.batch_norm,
-            "micro_batches": options.micro_batches if normalizes else None,
-            "virtual_devices": options.virtual_devices,
+            "virtual_devices": options.resources.virtual_devices,
             "class_weight": identity.plain(goal.class_weight),
             "data": goal.feed.describe(),
             "model": identity.of_model(model),
@@ -97,10 +92,9 @@ class Resuming:
             "aim": [*goal.target, goal.stop_after],
             "validation": goal.validation and goal.validation.describe(),
             "validation_steps": goal.validation_steps,
-            "micro_batches": options.micro_batches,
+            **dataclasses.asdict(dataclasses.replace(options.resources, devices=None)),
             "checkpoint_every": options.checkpoint_every,
             "jit_compile": options.jit_compile,
-            "shard_optimizer": options.shard_optimizer,
             "has_directory": self._folder is not None,
         }
         chief, *others = workers.gather(ours)

@@ -1,0 +1,69 @@
+"""How much memory a device has for a job, and where large variables are made."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import tensorflow as tf
+
+from samestep.cluster.mesh import Mesh
+from samestep.compat import runtime, variable_creation
+from samestep.compat.patching import Patch
+from samestep.partition import sharding
+from samestep.partition.placement import Placement
+from samestep.runtime import shards
+
+_SHARE_FOR_VARIABLES = 0.5  # Past this, there would be no room for their gradients.
+
+
+class Budget:
+    """One for a script, or for a Trainer."""
+
+    def __init__(
+        self, given: int | None, placement: Callable[[], Placement], say: Callable[[str], None]
+    ) -> None:
+        """`given` is the user's limit for each device, in bytes."""
+        self.given, self._placement = given, placement
+        self.say = functools.cache(say)  # Each line is said once.
+        self.needs_sharded_weights = False  # Once one function does, the others must follow.
+        self._limits: dict[Mesh, float] = {}
+
+    def limit(self, mesh: Mesh) -> float:
+        """The least of the devices' limits. The mesh's workers must first ask together."""
+        if mesh not in self._limits:
+            self._limits[mesh] = self.given or mesh.workers.gather_numbers([_own(mesh)]).min()
+        return self._limits[mesh]
+
+    def patches(self) -> list[Patch]:
+        return [variable_creation.placing_variables(self._create)]
+
+    def _create(self, make_value: Callable[[], Any], create: Callable[[Any], tf.Variable]) -> None:
+        """A variable that is to be sharded over GPUs is made on the host, which has more room."""
+        if not tf.config.get_visible_devices("GPU") or self._placement().mesh.size == 1:
+            create(make_value)
+            return
+        placement = self._placement()
+        try:
+            value = make_value()
+        except tf.errors.ResourceExhaustedError:
+            self.needs_sharded_weights = True
+            with tf.device(placement.mesh.host):
+                value = make_value()
+        is_large = isinstance(value, tf.Tensor) and value.dtype.is_floating
+        if is_large and value.shape.num_elements() >= sharding.LEAST_ENTRIES:
+            used = tf.config.experimental.get_memory_info("GPU:0")["current"]
+            is_full = used > _SHARE_FOR_VARIABLES * (self.given or _own(placement.mesh))
+            self.needs_sharded_weights |= is_full
+            if self.needs_sharded_weights or placement.shards == "weights":
+                with tf.device(placement.mesh.host):
+                    shards.note_made_on_the_host(create(value).handle)
+                return
+        create(value)
+
+
+@functools.cache
+def _own(mesh: Mesh) -> float:
+    if mesh.on_gpus:
+        return min(runtime.gpu_memory_limits()[: len(mesh.devices)])
+    return psutil.virtual_memory().total / len(mesh.devices)
