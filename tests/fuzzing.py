@@ -9,6 +9,7 @@ import dataclasses
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,7 @@ import tensorflow as tf
 from samestep.cluster import mesh
 from samestep.graph.nodes import CannotSplit
 from samestep.graph.verifying import verify
+from samestep.partition import sharding
 from samestep.partition.placement import Placement
 from samestep.runtime import spread, tuning
 from samestep.script import batches
@@ -43,6 +45,7 @@ class Step:
     parts: int
     virtual: bool
     steps: int  # How long the run is said to be, which turns Grappler on or off.
+    shards: str = "nothing"
 
 
 class State:
@@ -245,8 +248,9 @@ def generate(seed):
         static,
         (first, *later),
         choose.randint(2, 4),
-        *choose.choice([(1, False)] * 4 + [(2, False), (4, True)]),
+        *choose.choice([(1, False)] * 4 + [(2, False), (3, False), (4, True), (7, True)]),
         choose.choice([1, 1, 1, 1000]),
+        choose.choice(["nothing"] * 3 + ["weights"]),
     )
 
 
@@ -264,6 +268,7 @@ def _calls(step, s, call):
     return [*seen, *(np.array([k, *shape, total]) for k, shape, total in s.log)], "returned"
 
 
+@mock.patch.multiple(sharding, LEAST_ENTRIES=1, _ALIGNED_ENTRIES=1)  # Its weights are small.
 def outcome(step):
     """One of "spread", "one device", "wrong", "crashed" and "invalid", and what there is to say."""
     s = State()
@@ -276,7 +281,7 @@ def outcome(step):
     for variable, value in zip(s.variables, start, strict=True):
         variable.assign(value)
     s.log.clear()
-    placement = Placement(mesh.connect(step.devices), step.parts, step.virtual)
+    placement = Placement(mesh.connect(step.devices), step.parts, step.virtual, shards=step.shards)
     engine, alone = (
         spread.Spread(concrete, placement, tuning.choose(placement, steps=step.steps)),
         [],
@@ -328,6 +333,7 @@ def shrink(step, fails):
             {"afterwards": ()},
             {"second_order": False},
             {"parts": 1, "virtual": False},
+            {"shards": "nothing"},
             *({"statements": less} for less in _smaller(step.statements)),
             *({"afterwards": less} for less in _smaller(step.afterwards)),
             {"rows": step.rows[:-1] or step.rows},

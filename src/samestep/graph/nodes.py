@@ -111,7 +111,7 @@ class Node:
 
     @property
     def is_of_a_gradient(self) -> bool:
-        return names_a_gradient(self.name)
+        return names_a_gradient(self.name if self.source is None else self.source.name)
 
     @property
     def has_collective(self) -> bool:

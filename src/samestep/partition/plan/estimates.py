@@ -1,8 +1,8 @@
 """What a plan costs: the bytes that it moves, and each device's share of the arithmetic.
 
 A size that only the running graph knows, such as that of picked rows, is taken to be the batch's.
-So is a loop's number of iterations if its condition does not show it. Of a branch, the dearest
-alternative counts.
+A loop whose condition does not show its iterations has those of the loop before, as a gradient's
+does. Of a branch, the dearest alternative counts.
 """
 
 import math
@@ -121,6 +121,7 @@ class Counting:
     rows: int
     shapes: Mapping[Value, Sequence[int | None]]
     everything: bool  # Whether an operation without a cost counts, by the size of its tensors.
+    _last_count: int = 0
 
     def count(self, function: Function, times: float) -> Estimate:
         total = Estimate(self.placement.mesh.size)
@@ -183,7 +184,9 @@ class Counting:
     def iterations(self, condition: Function) -> int:
         limits = [self.record.facts[n.inputs[1]] for n in condition.nodes if n.op == "Less"]
         known = [f.contents.item() for f in limits if f.contents is not None and f.dims == ()]
-        return min((n for n in map(self._number, known) if n >= 0), default=self.rows)
+        counts = (n for n in map(self._number, known) if n >= 0)
+        self._last_count = min(counts, default=self._last_count or self.rows)
+        return self._last_count
 
     def shape(self, value: Value) -> list[int]:
         sizes = self.record.facts[value].dims

@@ -98,7 +98,8 @@ class Memory:
             return self._of_a_stage(step, first)
         if step.op == "ReadVariableOp" or _is_a_view(step):
             return {}, _Peak()
-        made = {value: self._bytes(value, first) for value in step.outputs}
+        public = None if step.operation.cost else step.operation.private_from
+        made = {value: self._bytes(value, first) for value in step.outputs[:public]}
         if step.op in ("_ReduceScatter", "_AllGather"):  # Each has a buffer for the whole tensor.
             return made, _Peak(self._entries[step.inputs[0]] * step.inputs[0].dtype.size)
         if not step.functions:
@@ -106,13 +107,9 @@ class Memory:
         inner = max((self._of(one, first) for one in step.functions), key=lambda own: own.bytes)
         if lists := [value for value in step.outputs if value.dtype == tf.variant]:
             times = self._shapes.iterations(step.functions[0]) if step.op == "While" else 1
-            items = {v for n in step.leaves() if n.op in _HOLDERS for v in n.inputs[_HOLDERS[n.op]]}
-            own = [v for v in items if v in self._facts and self._facts[v].layout.by_slice]
-            own = (
-                own
-                if self._plan.placement.count > 1
-                else [v for v in items if self._facts[v].from_batch]
-            )
+            holders = (n for n in step.leaves() if n.op in _HOLDERS and n not in self._plan.unused)
+            items = {value for node in holders for value in node.inputs[_HOLDERS[node.op]]}
+            own = [value for value in items if self._facts[value].from_batch]
             made[lists[-1]] = times * sum(self._bytes(value, first) for value in own)
         return made, inner
 
@@ -177,4 +174,8 @@ def _is_a_view(node: Node) -> bool:
 
 def _works_in_place(step: Node | Stage) -> bool:
     """Whether it can write its result over an input that nothing else needs."""
-    return isinstance(step, Stage) or step.operation.axes in ("elementwise", "bias_add")
+    if isinstance(step, Stage):
+        return True
+    return step.operation.axes == "bias_add" or (
+        step.operation.axes == "elementwise" and not step.inputs[1:]
+    )

@@ -5,7 +5,7 @@ A stage is a loop over the slices. What it needs of an earlier stage is either k
 or computed again:
 
 - The forward pass hands its tensors on from stage to stage, and so does the backward pass.
-- What the forward pass hands on at every fourth stage is kept until the backward pass.
+- What the forward pass hands on at every third stage is kept until the backward pass.
 - From those checkpoints, or from the batch, the backward pass computes its activations again.
 
 So a step without batch norm is one loop, and a contrastive loss keeps only its embeddings.
@@ -22,7 +22,7 @@ from samestep.partition.plan import dependencies
 from samestep.partition.plan.decisions import Record
 from samestep.partition.shapes.facts import REPLICATED
 
-_STAGES_FOR_A_CHECKPOINT = 4  # More would save memory, and cost time.
+_STAGES_FOR_A_CHECKPOINT = 3  # More would save memory, and cost time.
 _FEW_ENTRIES = 8
 
 
@@ -266,7 +266,7 @@ class _Scheduler:
         found: set[Node] = set()
         for node in self._nodes:
             makers = (value.node for value in self._tensors[node])
-            if node in self._inner and (node.is_of_a_gradient or not found.isdisjoint(makers)):
+            if node.is_of_a_gradient or not found.isdisjoint(makers):
                 found.add(node)
         return found
 
