@@ -1,7 +1,7 @@
 """Random steps against TensorFlow on one device: `python benchmarks/fuzz.py [COUNT [FIRST_SEED]]`.
 
-Each step that is wrong or crashes is shrunk and printed. A step that TensorFlow itself cannot run
-is not counted.
+Each step that is wrong, crashes or is fails the first-call check is shrunk and printed.
+A step that TensorFlow itself cannot run is not counted.
 """
 
 import gc
@@ -20,20 +20,22 @@ def main(count=2000, first=0):
 
     gc.freeze()  # Or else searching the traced graphs for cycles takes much of the time.
     gc.set_threshold(100_000)
-    tally = Counter()
+    tally, checked = Counter(), 0
     for seed in itertools.count(first):
         kind, detail = fuzzing.outcome(step := fuzzing.generate(seed))
-        if kind in ("wrong", "crashed"):
+        if kind in ("wrong", "crashed", "false alarm"):
             print(f"seed {seed}, {fuzzing.report(step, kind)}", flush=True)
         elif kind == "one device":
             print(f"seed {seed} is left on one device: {detail}", flush=True)
         if kind != "invalid":
             tally[kind] += 1
+            checked += detail == "the same"
             if tally.total() % 100 == 0 or tally.total() == count:
-                print(f"seeds {first} to {seed}: {dict(tally)}", flush=True)
+                print(f"seeds {first} to {seed}: {dict(tally)}, {checked} checked", flush=True)
         if tally.total() == count:
             break
-    return int(tally["wrong"] + tally["crashed"] > 0 or tally["one device"] > 0.03 * count)
+    faults = tally["wrong"] + tally["crashed"] + tally["false alarm"]
+    return int(faults > 0 or tally["one device"] > 0.03 * count)
 
 
 if __name__ == "__main__":

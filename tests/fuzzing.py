@@ -20,6 +20,8 @@ from samestep.graph.verifying import verify
 from samestep.partition import sharding
 from samestep.partition.placement import Placement
 from samestep.runtime import spread, tuning
+from samestep.runtime.checking import first_call
+from samestep.runtime.checking.first_call import FirstCall
 from samestep.script import batches
 
 F = tf.float64
@@ -270,7 +272,7 @@ def _calls(step, s, call):
 
 @mock.patch.multiple(sharding, LEAST_ENTRIES=1, _ALIGNED_ENTRIES=1)  # Its weights are small.
 def outcome(step):
-    """One of "spread", "one device", "wrong", "crashed" and "invalid", and what there is to say."""
+    """Gives "spread", "one device", "wrong", "crashed", "false alarm" or "invalid"; and the details."""
     s = State()
     try:
         concrete = _function(step, s)
@@ -282,23 +284,31 @@ def outcome(step):
         variable.assign(value)
     s.log.clear()
     placement = Placement(mesh.connect(step.devices), step.parts, step.virtual, shards=step.shards)
-    engine, alone = (
-        spread.Spread(concrete, placement, tuning.choose(placement, steps=step.steps)),
-        [],
-    )
+    engine = spread.Spread(concrete, placement, tuning.choose(placement, steps=step.steps))
+    alone, verdicts = [], []
 
-    def call(arguments):
-        inputs, rows = batches.describe(arguments, ["dense"] * 2, 0)
-        inputs += tuple(map(spread.describe, concrete.captured_inputs))
+    def split(own, given):
+        inputs, rows = batches.describe(given[:2], ["dense"] * 2, 0)
+        inputs += tuple(map(spread.describe, given[2:]))
         try:
-            program = engine.program(inputs, rows)
+            program = own.program(inputs, rows)
         except CannotSplit as error:
             alone.append(str(error))
-            program = engine.program(inputs, rows, on_one_device=True)
+            program = own.program(inputs, rows, on_one_device=True)
         verify(program.lowered, "after lowering")
         if program.placement.count > 1 and program.plan.estimate(rows).split <= 0.5:
             alone.append("most of its arithmetic is not split")
-        return program([*arguments, *concrete.captured_inputs], rows)
+        return program(given, rows)
+
+    def call(arguments):
+        """The first is checked, as under `samestep run`, and that must leave no trace."""
+        given = [*arguments, *concrete.captured_inputs]
+        if not verdicts:
+            own = first_call.unless_it_cannot(lambda: FirstCall(engine, concrete, given, split))
+            verdicts.append(own.compare() if isinstance(own, FirstCall) else own)
+            if getattr(own, "outputs", None) is not None:
+                return own.outputs
+        return split(engine, given)
 
     try:
         actual, own_ending = _calls(step, s, call)
@@ -312,7 +322,9 @@ def outcome(step):
     for i, (a, b) in enumerate(zip(actual, expected, strict=True)):
         if np.shape(a) != np.shape(b) or not np.allclose(a, b, 1e-9, 1e-9, equal_nan=True):
             return "wrong", f"value {i} is {a}, and not {b}"
-    return ("one device", alone[0]) if alone else ("spread", "")
+    if verdicts and (verdicts[0].kind == "different" or "itself failed" in verdicts[0].reason):
+        return "false alarm", verdicts[0].reason
+    return ("one device", alone[0]) if alone else ("spread", verdicts[0].kind if verdicts else "")
 
 
 def _smaller(statements) -> Iterator[tuple[Statement, ...]]:
