@@ -7,7 +7,7 @@ import pytest
 from samestep import SamestepError, SamestepWarning
 from samestep.compat import versions
 
-WORKING = "TensorFlow 2.20 to 2.22 with Keras 3.13 to 3.16"
+WORKING = "TensorFlow 2.15 to 2.22 with Keras 2.15 to 3.16"
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-keras.config.set_floatx("float64")
-keras.config.set_dtype_policy("float64")
+keras.backend.set_floatx("float64")
+keras.mixed_precision.set_global_policy("float64")
 
 _random = np.random.default_rng(0)
 X, Y = _random.normal(size=(23, 6)), _random.integers(0, 3, 23)

@@ -4,13 +4,14 @@ import importlib
 import sys
 
 import tensorflow as tf
-import tf_keras as keras2
+
+OWN = tf.__version__.startswith("2.15.")  # Its `keras` is Keras 2.
+keras2 = importlib.import_module("keras" if OWN else "tf_keras")
 
 v1 = tf.compat.v1
-# `tf.layers` looks for this where tf_keras no longer has it.
-sys.modules["tf_keras.legacy_tf_layers.normalization"] = importlib.import_module(
-    "tf_keras.src.legacy_tf_layers.normalization"
-)
+# `tf.layers` looks for this where Keras no longer has it.
+_old = importlib.import_module(f"{keras2.__name__}.src.legacy_tf_layers.normalization")
+sys.modules[f"{keras2.__name__}.legacy_tf_layers.normalization"] = _old
 keras2.backend.set_floatx("float64")
 
 

@@ -66,7 +66,7 @@ for name in sys.argv[2:]:
         warnings.simplefilter("always")
         try:
             found = runpy.run_path(str(path))
-            values = np.concatenate([np.ravel(x) for x in keras.tree.flatten(found["result"])])
+            values = np.concatenate([np.ravel(x) for x in tf.nest.flatten(found["result"])])
             outcome = {"values": values.tolist(), "plain": found.get("equals_plain_python", True)}
         except Exception:
             outcome = {"error": traceback.format_exc()}

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib.util
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ NAMES = os.environ.get("SCRIPTS", "").split() or sorted(
     for path in HERE.glob("scripts/**/*.py")
 )
 QUICK = ["contrastive", "fit_arrays", "own_train_step", "strategy_loop", "eager/classifier"]
+HAS_TF_KERAS = importlib.util.find_spec("tf_keras") is not None
 SAMESTEP = [sys.executable, "-m", "samestep"]
 WAYS = {
     "python": [sys.executable],
@@ -39,7 +41,8 @@ def ran(tmp_path_factory):
         done = subprocess.run(
             [*WAYS[way], HERE / "run_all.py", out, *names],
             cwd=out,
-            env=os.environ | {"TF_USE_LEGACY_KERAS": str(int(names[0].startswith("tf1/")))},
+            env=os.environ
+            | {"TF_USE_LEGACY_KERAS": str(int(names[0].startswith("tf1/") and HAS_TF_KERAS))},
             capture_output=True,
             text=True,
         )

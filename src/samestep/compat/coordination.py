@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import tensorflow as tf
-from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import errors
 
@@ -22,14 +22,14 @@ def start_server(
     runtime.configure_collective_ops(
         _CHIEF, use_nccl_communication=nccl, device_filters=(f"/job:worker/task:{rank}",)
     )
+    # The module that defines this message has moved from one version to the next.
+    jobs = config_pb2.ConfigProto().experimental.coordination_config.coordinated_job_list
     runtime.configure_coordination_service(
         service_type="standalone",
         service_leader=_CHIEF,
         cluster_register_timeout_in_ms=int(join_seconds * 1000),
         heartbeat_timeout_in_ms=int(silence_seconds * 1000),
-        coordinated_jobs=[
-            coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=len(addresses))
-        ],
+        coordinated_jobs=[jobs.add(name="worker", num_tasks=len(addresses))],
     )
     runtime.enable_collective_ops(
         tf.train.ServerDef(

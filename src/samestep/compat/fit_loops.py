@@ -14,10 +14,11 @@ import tensorflow as tf
 from samestep.compat import models, scripts, versions
 from samestep.compat.patching import Override, Patch, overriding
 
-with versions.private_names():
-    from keras.src.backend.common import global_state
-    from keras.src.backend.tensorflow import trainer
-    from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+if versions.keras_is_recent():
+    with versions.private_names():
+        from keras.src.backend.common import global_state
+        from keras.src.backend.tensorflow import trainer
+        from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
 
 @dataclass
@@ -258,16 +259,18 @@ def begin_without_restoring(backup: Any) -> None:
 
 def global_seed_state() -> Any:
     """The variable from which `keras.random` draws when it has no seed, if it has been made."""
+    if not versions.keras_is_recent():
+        return None
     generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
     return generator and generator.state
 
 
 def keras_2_random() -> Any:
     """The `random.Random` that `set_random_seed` gives tf_keras, or None."""
-    if "tf_keras" not in sys.modules:
+    if models.keras_2_name() not in sys.modules:
         return None
     return getattr(_keras_2("backend")._SEED_GENERATOR, "generator", None)
 
 
 def _keras_2(module: str) -> Any:
-    return importlib.import_module(f"tf_keras.src.{module}")
+    return importlib.import_module(f"{models.keras_2_name()}.src.{module}")

@@ -1,7 +1,11 @@
 """The private parts of Keras's models, layers, losses, optimizers and callbacks."""
 
+from __future__ import annotations
+
 import contextlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -9,23 +13,58 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import versions
-from samestep.compat.patching import Override, Patch, overriding
+from samestep.compat.patching import Override, Patch, after_import, install, overriding
 
-with versions.private_names():
-    from keras.src import backend, dtype_policies
-    from keras.src.backend.common import global_state, masking
-    from keras.src.backend.tensorflow import random as samplers
-    from keras.src.backend.tensorflow.optimizer import TFOptimizer
-    from keras.src.callbacks.monitor_callback import MonitorCallback
-    from keras.src.layers.preprocessing.image_preprocessing import base_image_preprocessing_layer
-    from keras.src.losses import loss as loss_module
-    from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_generator
 
-    # Keras 3.16 moved the backend's operations into a package of their own.
-    _backend_ops = getattr(backend.tensorflow, "ops", backend.tensorflow)
-    _ImageLayer = base_image_preprocessing_layer.BaseImagePreprocessingLayer
+class _Absent:
+    """In place of a class that this Keras does not have."""
+
+
+Variable: Any = getattr(keras, "Variable", _Absent)  # Keras 3's. Keras 2 uses TensorFlow's.
+Keras3Model: Any = _Absent if versions.keras_is_version_2() else keras.Model
+MonitorCallback: Any = _Absent
+if versions.keras_is_recent():
+    with versions.private_names():
+        from keras.src import backend, dtype_policies
+        from keras.src.backend.common import global_state, masking
+        from keras.src.backend.tensorflow import random as samplers
+        from keras.src.backend.tensorflow.optimizer import TFOptimizer
+        from keras.src.callbacks import monitor_callback
+        from keras.src.layers.preprocessing.image_preprocessing import (
+            base_image_preprocessing_layer,
+        )
+        from keras.src.losses import loss as loss_module
+        from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_generator
+
+        MonitorCallback = monitor_callback.MonitorCallback
+        # Keras 3.16 moved the backend's operations into a package of their own.
+        _backend_ops = getattr(backend.tensorflow, "ops", backend.tensorflow)
+        _ImageLayer = base_image_preprocessing_layer.BaseImagePreprocessingLayer
 
 __all__ = ["global_seed_generator"]
+
+
+def keras_2_name() -> str:
+    """Of the package that `tf.keras` means when it is Keras 2."""
+    is_apart = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
+    return "keras" if versions.keras_is_version_2() and not is_apart else "tf_keras"
+
+
+def after_keras_2(patches: Callable[[ModuleType], Iterable[Patch]]) -> None:
+    """Apply them once Keras 2 has been imported."""
+    after_import(keras_2_name(), lambda own: install(patches(own)))
+
+
+def patch_optimizers(in_keras_3: tuple[str, Override], in_keras_2: tuple[str, Override]) -> None:
+    """Each is the name of a method, and what takes its place."""
+
+    def of_both_kinds(own: ModuleType) -> list[Patch]:
+        kinds = own.optimizers.Optimizer, own.optimizers.legacy.Optimizer
+        return [(kind, *in_keras_2) for kind in kinds]
+
+    if not versions.keras_is_version_2():
+        install([(keras.Optimizer, *in_keras_3)])
+    after_keras_2(of_both_kinds)
 
 
 def keras_samplers(overrides: dict[str, Override]) -> list[Patch]:
@@ -145,7 +184,7 @@ def new_global_seed_generator() -> Iterator[None]:
 
 def storage(variable: Any) -> tf.Variable:
     """The TensorFlow variable behind a Keras variable, whatever scope is open."""
-    return variable._value if isinstance(variable, keras.Variable) else variable
+    return variable._value if isinstance(variable, Variable) else variable
 
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:

@@ -14,7 +14,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from samestep.compat import patching, probe_names
+from samestep.compat import patching, versions
 
 RENAMED_STRATEGY_METHODS = {"experimental_run_v2": "run", "unwrap": "experimental_local_results"}
 
@@ -39,7 +39,7 @@ def keras2_package() -> str | None:
     """The name of the installed package that is Keras 2, if there is one."""
     if "tf_keras" in sys.modules or importlib.util.find_spec("tf_keras") is not None:
         return "tf_keras"
-    return "keras" if probe_names.keras_is_version_2() else None
+    return "keras" if versions.keras_is_version_2() else None
 
 
 def redirect_imports(dialect: str, is_users: Callable[[str], bool]) -> None:
@@ -174,8 +174,10 @@ def _enable_eager_execution(stock: Any, *args: Any, **kwargs: Any) -> None:
 
 def around_keras_steps_in_a_session(override: patching.Override) -> None:
     """In graph mode, Keras 2 does not call `Session.run`."""
+    from samestep.compat import models
+
     patching.after_import(
-        "tf_keras.src.backend",
+        f"{models.keras_2_name()}.src.backend",
         lambda backend: patching.install([(backend.GraphExecutionFunction, "__call__", override)]),
     )
 

@@ -311,14 +311,9 @@ OLDER = {
 
 
 @functools.cache
-def keras_is_version_2() -> bool:
-    """Whether `import keras` gives Keras 2, as it does beside TensorFlow 2.15."""
-    return versions.release(versions.installed("Keras") or "3") < (3,)
-
-
 def applicable(names: Iterable[str]) -> list[str]:
     """The names to use in this environment. Keras 2.15 has tf_keras's layout, not Keras 3's."""
-    if not keras_is_version_2():
+    if not versions.keras_is_version_2():
         return list(names)
     kept = [name for name in names if not name.startswith("keras.")]
     return kept + [name.removeprefix("tf_") for name in kept if name.startswith("tf_keras.")]

@@ -9,18 +9,18 @@ from samestep.compat import versions
 from samestep.compat.patching import Override, Patch
 
 with versions.private_names():
-    from keras.src.backend.tensorflow import trainer
-    from keras.src.saving import saving_api
     from tensorflow.python.autograph.operators import control_flow
     from tensorflow.python.data.ops import dataset_autograph
     from tensorflow.python.eager import context, record
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
     from tensorflow.python.ops import gradients_util
 
-    # Keras 3.16 renamed the class.
-    KerasTrainer = getattr(trainer, "Trainer", None) or trainer.TensorFlowTrainer
+    KerasTrainer: Any = type("Absent", (), {})  # The class that has Keras 3's `fit`.
+    if not versions.keras_is_version_2():
+        from keras.src.backend.tensorflow import trainer
 
-__all__ = ["KerasTrainer", "saving_api"]
+        # Keras 3.16 renamed it.
+        KerasTrainer = getattr(trainer, "TensorFlowTrainer", None) or trainer.Trainer
 
 
 def function_calls(override: Override) -> Patch:

@@ -11,7 +11,8 @@ from importlib import metadata
 from samestep.errors import SamestepError, SamestepWarning
 
 # The oldest and the newest tested release of each library, as (major, minor).
-TESTED = {"TensorFlow": ((2, 20), (2, 22)), "Keras": ((3, 13), (3, 16))}
+TESTED = {"TensorFlow": ((2, 15), (2, 22)), "Keras": ((2, 15), (3, 16))}
+_RECENT_KERAS = 3, 13  # From here on, samestep knows Keras 3's private names.
 
 _DISTRIBUTIONS = {
     "TensorFlow": ("tensorflow", "tensorflow-cpu", "tf-nightly"),
@@ -34,8 +35,26 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
+def keras_is_version_2() -> bool:
+    """Whether `import keras` gives Keras 2, as it does beside TensorFlow 2.15."""
+    return release(installed("Keras") or "3") < (3,)
+
+
+def keras_is_recent() -> bool:
+    """With an older Keras 3, its steps are spread as any `tf.function` is."""
+    return release(installed("Keras") or "") >= _RECENT_KERAS
+
+
+def require_recent_keras(what: str) -> None:
+    if not keras_is_recent():
+        raise SamestepError(
+            f"{what} needs Keras 3.13 or newer, and so TensorFlow 2.16 or newer, but this "
+            f"environment has Keras {installed('Keras')}."
+        )
+
+
 def tested_versions() -> str:
-    """The tested ranges in words: "TensorFlow 2.20 to 2.22 with Keras 3.13 to 3.16"."""
+    """The tested ranges in words: "TensorFlow 2.15 to 2.22 with Keras 2.15 to 3.16"."""
     return " with ".join(
         f"{library} {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}"
         for library, (oldest, newest) in TESTED.items()

@@ -4,6 +4,7 @@ import collections
 import platform
 from dataclasses import dataclass, replace
 
+from samestep.compat import versions
 from samestep.doctor import child, libraries, rules
 from samestep.doctor.build import MINIMUM_DRIVER, Build, read_build
 from samestep.doctor.machine import Machine
@@ -63,8 +64,9 @@ def try_xla(machine: Machine, job: str = "samestep.doctor.xla_job") -> tuple[str
     return answer.value, []
 
 
-def try_training(machine: Machine, job: str = "samestep.doctor.job") -> tuple[str, list[Finding]]:
+def try_training(machine: Machine, job: str = "") -> tuple[str, list[Finding]]:
     """Run the module `job`, which compares one device with all. Return as `try_xla` does."""
+    job = job or f"samestep.doctor.{'job' if versions.keras_is_recent() else 'script_job'}"
     answer = child.ask(["-m", job], machine.environment, JOB_SECONDS)
     if answer.failure:
         fix = (
@@ -82,6 +84,8 @@ def try_training(machine: Machine, job: str = "samestep.doctor.job") -> tuple[st
 
 def try_check(name: str, machine: Machine) -> tuple[str, list[Finding]]:
     """Run one of `FULL_CHECKS`. Return as `try_xla` does."""
+    if not versions.keras_is_recent():
+        return "left out, since it needs Keras 3.13 or newer", []
     answer = child.ask(["-m", "samestep.doctor.full_job", name], machine.environment, JOB_SECONDS)
     summary = f"failed: {answer.failure}" if answer.failure else answer.value["summary"]
     if not answer.failure and answer.value["ok"]:

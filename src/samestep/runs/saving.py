@@ -1,5 +1,7 @@
 """Saving `model.keras`, and proving that it loads as the same model."""
 
+from __future__ import annotations
+
 import warnings
 from pathlib import Path
 from typing import Any

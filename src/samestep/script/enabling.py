@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import keras
@@ -13,7 +12,7 @@ import tensorflow as tf
 from samestep import callers
 from samestep.cluster import mesh
 from samestep.cluster.gpus import choose as choose_gpus
-from samestep.compat import patching, scripts
+from samestep.compat import models, patching, scripts, versions
 from samestep.compat.pipelines import has_global_seed
 from samestep.errors import InputError, SamestepError
 from samestep.kernels import batch_norm, batched_gathers, convolutions, fused_optimizers
@@ -144,35 +143,32 @@ def enable(
         [
             scripts.function_calls(functions.call),
             scripts.setting_the_seed(functions.set_seed),
-            *fitting.keras_3_patches(),
             *look_ahead.patches(),
             *(Pipelines(own_seeds).patches() if is_repeatable else []),
             *Sessions(session, has_a_run_folder=bool(folder)).patches(),
-            *recorder.patches(),
-            *batch_norm.patches(
-                apart=(virtual_devices or 1) > 1,
-                tapes=1,
-                eagerly=lambda: not virtual_devices and recorder.may_fuse_norms(),
-            ),
-            *fused_optimizers.patches(eagerly=recorder.is_recording),
             *batched_gathers.patches(),
             *convolutions.patches(),
-            *recomputing.patches(only_where_keras_fails=True),
             *session.budget.patches(),
-            (keras.Optimizer, "__init__", session.note_optimizer),
         ]
     )
-    patching.after_import(
-        "tf_keras",
-        lambda own: patching.install(
-            [
-                *fitting.keras_2_patches(own),
-                *recorder.keras_2_patches(own),
-                (own.optimizers.Optimizer, "__init__", session.note_optimizer),
-                (own.optimizers.legacy.Optimizer, "__init__", session.note_optimizer),
-            ]
-        ),
-    )
+    if versions.keras_is_recent():
+        patching.install([*fitting.keras_3_patches(), *_kernels(recorder, virtual_devices or 0)])
+    models.after_keras_2(fitting.keras_2_patches)
+    models.patch_optimizers(*[("__init__", session.note_optimizer)] * 2)
+    recorder.install()
+
+
+def _kernels(recorder: Recorder, virtual_devices: int) -> list[patching.Patch]:
+    """In place of some of Keras 3's layers and optimizers."""
+
+    def fuses_norms_eagerly() -> bool:
+        return not virtual_devices and recorder.may_fuse_norms()
+
+    return [
+        *batch_norm.patches(apart=virtual_devices > 1, tapes=1, eagerly=fuses_norms_eagerly),
+        *fused_optimizers.patches(eagerly=recorder.is_recording),
+        *recomputing.patches(only_where_keras_fails=True),
+    ]
 
 
 class Status(str):
@@ -206,13 +202,6 @@ def _keep_a_run(session: Session, folder: Path, fresh: bool) -> Fits:
     fits = Fits(Keeper(session, journal))
     session.on_close.append(fits.close)
     norms = fits.keeper.norms
-
-    def of_keras_2(tf_keras: ModuleType) -> None:
-        optimizers = tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer
-        patching.install((one, "apply_gradients", norms.apply_gradients) for one in optimizers)
-
-    patching.install(
-        [(tf.data.Dataset, "__iter__", fits.iterate), (keras.Optimizer, "apply", norms.apply)]
-    )
-    patching.after_import("tf_keras", of_keras_2)
+    patching.install([(tf.data.Dataset, "__iter__", fits.iterate)])
+    models.patch_optimizers(("apply", norms.apply), ("apply_gradients", norms.apply_gradients))
     return fits

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.cluster import progress
-from samestep.compat import fit_loops, scripts
+from samestep.compat import fit_loops, models, scripts
 from samestep.compat.patching import Patch
 from samestep.script import look_ahead
 from samestep.script.calls import Functions
@@ -121,7 +121,7 @@ class _Steps:
 
         It advances the optimizer's `iterations`, for one, and so changes Adam's later steps.
         """
-        if self._kind == "train" and not isinstance(self._model, keras.Model):
+        if self._kind == "train" and not isinstance(self._model, models.Keras3Model):
             nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
             states = random.getstate(), np.random.get_state()  # Tracing may draw seeds.
             with (
@@ -148,7 +148,7 @@ class _Steps:
             return scripts.pack_outputs(known.concrete, outputs)
         self.is_traced = True
         with functions.of_keras(self._kind) as calls, self._seeds():
-            if plain and isinstance(self._model, keras.Model):
+            if plain and isinstance(self._model, models.Keras3Model):
                 calls.for_any_rows = functools.partial(self._for_any_rows, batch)
             logs = self._for_spec(spec)(batch)
         if plain and len(calls.made) == 1:

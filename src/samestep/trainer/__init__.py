@@ -1,1 +1,5 @@
 """The door for new code: `samestep.Trainer`."""
+
+from samestep.compat import versions
+
+versions.require_recent_keras("The Trainer, which the recipes use too,")

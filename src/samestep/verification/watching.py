@@ -11,11 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from samestep.compat import patching, scripts, variable_creation
+from samestep.compat import models, patching, scripts, variable_creation, versions
 from samestep.verification.recorder import Recorder
 
 _PLUMBING = ("tensorflow.", "samestep.compat.patching", variable_creation.__name__)
@@ -42,13 +41,12 @@ class Watcher:
                 (tf.GradientTape, "__enter__", self._enter_tape),
                 (tf.GradientTape, "gradient", self._tape_gradient),
                 (tf, "gradients", self._graph_gradients),
-                (scripts.KerasTrainer, "make_train_function", self._make_train_function),
             ]
         )
-        patching.after_import(
-            "tf_keras",
-            lambda own: patching.wrap(own.Model, "make_train_function", self._make_train_function),
-        )
+        of_a_model = "make_train_function", self._make_train_function
+        if not versions.keras_is_version_2():
+            patching.wrap(scripts.KerasTrainer, *of_a_model)
+        models.after_keras_2(lambda own: [(own.Model, *of_a_model)])
 
     def _on_new_variable(self, variable: tf.Variable) -> None:
         if not variable.dtype.is_floating or not tf.compat.v1.executing_eagerly_outside_functions():
@@ -129,7 +127,7 @@ class Watcher:
         keys = {
             place: key
             for place, (one, gradient) in enumerate(zip(variables, gradients, strict=False))
-            if isinstance(one, keras.Variable | tf.Variable)
+            if isinstance(one, models.Variable | tf.Variable)
             and gradient is not None
             and (key := self._keys.get(id(getattr(one, "handle", None))))
         }

@@ -9,14 +9,11 @@ import functools
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from samestep.compat import eager, models, pending, runtime, scripts
-from samestep.compat.patching import Patch
+from samestep.compat import eager, models, patching, pending, runtime, scripts
 from samestep.compat.pending import Pending
 from samestep.graph import operations
 from samestep.graph.operations import Operation
@@ -36,20 +33,18 @@ class Recorder:
         self._thread: int | None = None  # Whose operations are taken over at this moment.
         self._lock = threading.RLock()
         self._depth = 0  # Of the tapes, gradients and optimizers that the step is inside.
-        self._in_gradient = self._is_installed = False
+        self._in_gradient = self._intercepts = False
 
-    def patches(self) -> list[Patch]:
-        return [
-            (tf.GradientTape, "__enter__", self._enter_tape),
-            (tf.GradientTape, "__exit__", self._leave_tape),
-            (tf.GradientTape, "gradient", self._gradient),
-            (keras.Optimizer, "apply", self._update),
-            eager.constants_of_pending_tensors(),
-        ]
-
-    def keras_2_patches(self, tf_keras: ModuleType) -> list[Patch]:
-        kinds = tf_keras.optimizers.Optimizer, tf_keras.optimizers.legacy.Optimizer
-        return [(kind, "apply_gradients", self._update) for kind in kinds]
+    def install(self) -> None:
+        patching.install(
+            [
+                (tf.GradientTape, "__enter__", self._enter_tape),
+                (tf.GradientTape, "__exit__", self._leave_tape),
+                (tf.GradientTape, "gradient", self._gradient),
+                eager.constants_of_pending_tensors(),
+            ]
+        )
+        models.patch_optimizers(("apply", self._update), ("apply_gradients", self._update))
 
     def is_recording(self) -> bool:
         return self._thread == threading.get_ident() and tf.executing_eagerly()
@@ -100,7 +95,7 @@ class Recorder:
                 self.end_step()
                 self._step = self._replays.begin()
                 if self._step.is_recorded:
-                    self._install()
+                    self._intercept()
                     self._thread = threading.get_ident()
             self._depth += 1
         return stock(tape)
@@ -116,10 +111,7 @@ class Recorder:
     ) -> Any:
         if not tf.executing_eagerly():
             return stock(tape, target, sources, *args, **kwargs)
-        given = [
-            models.storage(x) if isinstance(x, keras.Variable) else x
-            for x in tf.nest.flatten(sources)
-        ]
+        given = list(map(models.storage, tf.nest.flatten(sources)))
         if threading.current_thread() is not threading.main_thread():
             if any(isinstance(x, tf.Variable) for x in given):
                 self._replays.note_step_on_a_thread()
@@ -160,9 +152,9 @@ class Recorder:
 
     # Each operation.
 
-    def _install(self) -> None:
-        if not self._is_installed:
-            self._is_installed = True
+    def _intercept(self) -> None:
+        if not self._intercepts:
+            self._intercepts = True
             runtime.intercept(self._quick, self._slow, first=True)
 
     def _quick(self, stock: Any, context: Any, op: str, name: Any, *arguments: Any) -> Any:

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from samestep.compat import fit_loops, models
@@ -209,7 +208,7 @@ class Fits:
         without = models.attributes_set(model, optimizer=None)
         try:
             with without if is_sharded else contextlib.nullcontext(), tf.device("CPU:0"):
-                if isinstance(model, keras.Model):
+                if isinstance(model, models.Keras3Model):
                     saving.save(model, path, for_export=True)
                 else:
                     with files.atomically(path) as partial:

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -100,7 +99,7 @@ class Objects:
             self._add(f"{path}/{key}", make(key))
 
     def _enter(self, path: str, value: Any) -> None:
-        if isinstance(value, keras.Variable | tf.Variable):
+        if isinstance(value, models.Variable | tf.Variable):
             value = getattr(models.storage(value), "handle", None)
         if id(value) in self.seen or path.count("/") > _DEEPEST:
             return

@@ -1,11 +1,9 @@
 """tf_keras on ragged batches of a fixed size, with its own LayerNormalization."""
 
 import tensorflow as tf
-import tf_keras as keras
 from common import SENTENCES, Y
+from older import keras2 as keras
 
-keras.utils.set_random_seed(0)
-keras.backend.set_floatx("float64")
 layers = keras.layers
 model = keras.Sequential(
     [
