@@ -272,7 +272,7 @@ def _calls(step, s, call):
 
 @mock.patch.multiple(sharding, LEAST_ENTRIES=1, _ALIGNED_ENTRIES=1)  # Its weights are small.
 def outcome(step):
-    """Gives "spread", "one device", "wrong", "crashed", "false alarm" or "invalid"; and the details."""
+    """Gives "spread", "one device", "wrong", "crashed", "false alarm" or "invalid", and why."""
     s = State()
     try:
         concrete = _function(step, s)

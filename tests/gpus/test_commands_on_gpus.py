@@ -22,12 +22,14 @@ def test_a_recipe_trains_and_exports(results, assert_spread, name):
 
 
 def test_the_doctors_full_checks_run(machine):
-    done = machine.samestep("doctor", "--full", "--format", "json", code=None)
+    done = machine.samestep(
+        "doctor", "--full", "--format", "json", code=None, CUDA_VISIBLE_DEVICES="0,1"
+    )
     report = json.loads(done.stdout)
-    assert report["gpus_seen"] == 4
+    assert report["gpus_seen"] == 2
     assert [one for one in report["findings"] if one["severity"] == "error"] == []
     assert set(FULL_CHECKS) <= set(report["facts"])
-    assert "4 GPU(s)" in report["facts"]["XLA"]
+    assert "2 GPU(s)" in report["facts"]["XLA"]
 
 
 def test_verify_runs_a_script_both_ways(machine):

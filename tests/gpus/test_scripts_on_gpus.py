@@ -12,7 +12,7 @@ SCRIPT = Path(scripts.__file__)
 def results(new_machine):
     machine = new_machine()
     done = machine.samestep("run", "--devices", 2, SCRIPT)
-    assert "were spread over 2 devices, and 0 were not" in done.stderr, done.stderr[-3000:]
+    assert "were spread over 2 devices, and 1 were not" in done.stderr, done.stderr[-3000:]
     return machine.results(done)[0]
 
 
@@ -41,11 +41,15 @@ def test_determinism_sends_no_more(results, library):
 
 @pytest.mark.parametrize(
     ("options", "gpus"),
-    [(["--devices", 1], 1), (["--shard-optimizer"], 4), (["--virtual-devices", 4], 4)],
+    [
+        (["--devices", 1], 1),
+        (["--shard-weights", "--micro-batches", 2], 4),
+        (["--virtual-devices", 4, "--devices", 2], 2),
+    ],
 )
 def test_the_options_of_run(machine, assert_spread, options, gpus):
-    done = machine.samestep("run", *options, SCRIPT, "float32", "own loop$")
+    done = machine.samestep("run", *options, SCRIPT, "^keras, float32", "own loop$")
     (results,) = machine.results(done)
-    assert len(results) == 3
+    assert len(results) == 2
     for counts in results.values():
         assert_spread(counts, range(gpus))

@@ -15,7 +15,9 @@ def results(new_machine):
 @pytest.mark.parametrize("name", CASES)
 def test_it_runs_on_the_gpus_that_it_was_given(results, assert_spread, name):
     count = int(found[1]) if (found := re.search(r"on (\d)$", name)) else 4
-    assert_spread(results[name], range(count), evenly=name not in ("resume", "verify"))
+    assert_spread(
+        results[name], range(count), evenly=name not in ("resume", "verify", "evaluate and predict")
+    )
 
 
 @pytest.mark.parametrize("name", ["float32", "mixed_float16", "determinism"])

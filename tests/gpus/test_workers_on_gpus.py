@@ -8,11 +8,11 @@ pytestmark = pytest.mark.slow
 SHARES = (0, 1), (2, 3)
 
 
-def test_the_trainer_and_the_recipes(machine, assert_spread):
+def test_the_trainer_and_a_recipe(machine, assert_spread):
     recipes.write_data(machine.folder)
     done = machine.launch(2, "-m", "on_workers")
     for results, gpus in zip(machine.results(done), SHARES, strict=True):
-        assert len(results) == 8
+        assert len(results) == 5
         for counts in results.values():
             assert_spread(counts, gpus, evenly=False)
         gradients = 2 * 4 * results["float32"]["weights"]
@@ -20,9 +20,11 @@ def test_the_trainer_and_the_recipes(machine, assert_spread):
 
 
 def test_scripts_in_both_kerases(machine, assert_spread):
-    done = machine.launch(2, "-m", "samestep", "run", scripts.__file__, "float32", "tf_keras, LSTM")
+    done = machine.launch(
+        2, "-m", "samestep", "run", scripts.__file__, "^keras, float32", "tf_keras, LSTM"
+    )
     assert "were spread over 4 devices, and 0 were not" in done.stderr
     for results, gpus in zip(machine.results(done), SHARES, strict=True):
-        assert len(results) == 3
+        assert len(results) == 2
         for counts in results.values():
             assert_spread(counts, gpus)

@@ -6,8 +6,9 @@ import spreading
 import tensorflow as tf
 
 from samestep.compat import patching
+from samestep.graph.nodes import ancestors
 from samestep.kernels import batched_gathers
-from samestep.runtime import copies, spread
+from samestep.runtime import copies, spread, tuning
 
 RANDOM = np.random.default_rng(0)
 IDS, X = RANDOM.integers(0, 500, (7, 2)), RANDOM.normal(size=(7, 4))
@@ -81,3 +82,19 @@ def test_a_functions_twin_and_its_gradient_are_taken_only_for_gpus(on_gpus, monk
     call = spreading.compiled(lambda x: step(with_twins, x), [X])[2]
     for actual, expected in zip(call(), step(fused if on_gpus else looped, X), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-11)
+
+
+def test_the_last_layers_gradients_are_sent_before_the_first_layers_are_ready(monkeypatch):
+    weights = [tf.Variable(np.eye(4)) for _ in range(4)]
+
+    def step(x):
+        for weight in weights:
+            x = tf.tanh(x @ weight)
+        for weight, gradient in zip(weights, tf.gradients(x, weights), strict=True):
+            weight.assign_sub(gradient)
+
+    monkeypatch.setitem(tuning._BUCKET_BYTES, False, 1)
+    lowered = spreading.compiled(step, [np.ones((7, 4))])[1].lowered
+    sums = [node for node in lowered.nodes if node.op == "CollectiveReduceV2"]
+    products = [sum(one.op == "MatMul" for one in ancestors([node])) for node in sums]
+    assert min(products) == len(weights) + 1

@@ -52,15 +52,14 @@ def test_it_says_what_was_not_spread_and_shows_the_users_frames(tmp_path):
     assert done.stdout == "['--devices', '9', '-m'] __main__\n1\n"
     assert done.returncode == 1
     warned = [line for line in done.stderr.splitlines() if line.startswith("warning:")]
-    assert [line.split(": ")[1] for line in warned] == ["train.py:14", "train.py:19"]
-    assert "eagerly" in warned[0]
-    assert "TensorFlow 1 session" in warned[1]
+    assert [line.split(": ")[1] for line in warned] == ["train.py:19"]
+    assert "it has no matrix product or convolution" in warned[0]
     assert "batch of 5 rows is the global batch. The devices get 3 + 2 rows" in done.stderr
     assert 'File "train.py", line 23, in <module>' in done.stderr
     assert 'File "train.py", line 22, in look_up' in done.stderr
     assert "samestep/" not in done.stderr
     assert (
-        "2 training steps were spread over 2 devices, and 4 were not"
+        "4 training steps were spread over 2 devices, and 2 were not"
         in done.stderr.splitlines()[-1]
     )
 

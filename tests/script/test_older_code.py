@@ -130,7 +130,7 @@ def test_tensorflow_1_code_runs_with_slim_flags_and_a_saver(tmp_path):
     )
     np.testing.assert_allclose(result(done), expected, atol=1e-6)
     assert "again as TensorFlow 1 code" in done.stderr
-    assert "0 training steps were spread over 3 devices, and 3 were not" in done.stderr
+    assert "3 training steps were spread over 3 devices, and 0 were not" in done.stderr
 
 
 LOSS_SCALE = """\

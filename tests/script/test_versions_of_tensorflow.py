@@ -72,5 +72,5 @@ def test_check(python):
 @pytest.mark.skipif(versions.keras_is_recent(), reason="this Keras is new enough for everything")
 def test_what_needs_a_recent_keras_says_so(python, tmp_path):
     (tmp_path / "texts.csv").write_text("text,label\n" + "a,b\nc,d\n" * 3)
-    said = python(*SAMESTEP, "train", "text", "texts.csv", "--out", "run", code=2).stderr
+    said = python(*SAMESTEP, "train", "text", "texts.csv", "--out", "run", code=1).stderr
     assert "needs Keras 3.13 or newer" in said and "Traceback" not in said

@@ -5,7 +5,7 @@
 
 #include "stand_in.h"
 
-enum { HANDLE_BYTES = 256 };
+enum { HANDLE_BYTES = 256, USUAL_MIB = 4096 };
 
 Counts counts[GPUS];
 int numbers[GPUS];
@@ -20,6 +20,11 @@ static int gpu_named(const char *entry) {
     if (!strcmp(entry, number) || !strncmp(entry, uuid, strlen(entry))) return gpu;
   }
   return -1;
+}
+
+size_t memory_bytes(void) {
+  const char *setting = getenv("STAND_IN_MEMORY_MIB");
+  return (setting ? atoi(setting) : USUAL_MIB) * MIB;
 }
 
 int visible_gpus(void) {

@@ -9,7 +9,7 @@
 #define GPU_NAME "Stand-in A100"
 #define BUS_FORMAT "0000:%02X:00.0"  // Of the GPU's number plus 1.
 #define UUID_FORMAT "GPU-0000000%d-0000-0000-0000-000000000000"
-#define MEMORY_BYTES (4096 * MIB)
+#define MEMORY_BYTES memory_bytes()
 enum {
   GPUS = 4,
   CUDA_RELEASE = 12090,
@@ -44,6 +44,7 @@ extern int numbers[GPUS];  // The number in the machine of each of CUDA's ordina
 extern __thread int current_ordinal;
 int visible_gpus(void);  // How many, as CUDA_VISIBLE_DEVICES said at the first call.
 int current_gpu(void);   // This thread's, by its number in the machine.
+size_t memory_bytes(void);  // 4 GiB, or as STAND_IN_MEMORY_MIB says.
 size_t bytes_of_other_processes(int gpu);
 void *new_handle(void);
 

@@ -154,7 +154,6 @@ def test_out_of_memory_gives_the_micro_batches_to_use(monkeypatch):
         )
 
     monkeypatch.setattr(Executable, "__call__", exhausted)
-    with pytest.raises(
-        samestep.SamestepError, match=r"shape \[2,8\].* 2 of the batch's 8 rows.*--micro-batches 4"
-    ):
+    words = r"(?s)shape \[2,8\].* 2 of the batch's 8 rows.*--micro-batches 4"
+    with pytest.raises(samestep.SamestepError, match=words):
         jobs.trainer(devices=2, micro_batches=2).fit(DATA, verbose=False)

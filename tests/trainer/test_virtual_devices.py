@@ -17,7 +17,8 @@ from keras import layers
 import samestep
 from samestep.cluster import mesh
 from samestep.cluster import settings as machine
-from samestep.partition.placement import Placement, Slice
+from samestep.graph.nodes import ancestors
+from samestep.partition.placement import Placement
 
 
 def convnet():
@@ -87,17 +88,10 @@ def test_it_equals_a_one_device_step_that_normalizes_each_slice_by_itself(parts)
 def test_a_device_starts_a_micro_batch_only_when_it_has_the_last_ones_gradients():
     trainer = jobs.trainer(micro_batches=3)
     trainer.fit(jobs.rows(8), verbose=False)
-    products = [n for n in jobs.nodes(trainer) if n.op == "MatMul" and isinstance(n.tag, Slice)]
-
-    def ancestors(node, found):
-        for before in {*(value.node for value in node.inputs), *node.after} - found - {None}:
-            found.add(before)
-            ancestors(before, found)
-        return found
-
-    for node in products:
-        assert {n for n in products if n.tag.turn < node.tag.turn} <= ancestors(node, set())
-    assert {node.tag.turn for node in products} == {0, 1, 2}
+    bodies = [node.functions[1] for node in jobs.nodes(trainer) if node.name == "slices"]
+    products = {node for body in bodies for node in body.nodes if node.op == "MatMul"}
+    assert len(products) == 5
+    assert products <= ancestors([body.outputs[0].node for body in bodies])
 
 
 @pytest.mark.skipif(machine.cores() < 2, reason="one core gives kernels one thread anyway")

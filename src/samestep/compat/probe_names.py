@@ -310,7 +310,6 @@ OLDER = {
 }
 
 
-@functools.cache
 def applicable(names: Iterable[str]) -> list[str]:
     """The names to use in this environment. Keras 2.15 has tf_keras's layout, not Keras 3's."""
     if not versions.keras_is_version_2():

@@ -35,6 +35,7 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
+@functools.cache
 def keras_is_version_2() -> bool:
     """Whether `import keras` gives Keras 2, as it does beside TensorFlow 2.15."""
     return release(installed("Keras") or "3") < (3,)

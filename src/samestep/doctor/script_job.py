@@ -1,6 +1,7 @@
 """In place of `job`, on a Keras that is too old for the Trainer: one step, as `run` checks it."""
 
 import json
+import os
 import warnings
 
 import numpy as np
@@ -11,6 +12,7 @@ from samestep.script import enabling
 
 
 def main() -> None:
+    os.environ.pop("SAMESTEP_VERIFY", None)
     warnings.simplefilter("ignore", SamestepWarning)
     enabling.enable(None if tf.config.list_physical_devices("GPU") else 2, quiet=True)
     values = np.random.default_rng(0)

@@ -36,6 +36,7 @@ class Exchange(NamedTuple):
     shape: tuple[int, ...] | None = None  # If it is known.
     slices: Sequence[Slice] = ()  # That give its inputs. With none, each worker gives one.
     of_pieces: bool = False  # Whether each device gives one input, for its piece of a tensor.
+    ready: int = 0  # The place in the plan of the node that makes its input.
 
 
 @dataclass(eq=False, slots=True)

@@ -11,8 +11,12 @@ import importlib
 from types import ModuleType
 from typing import Literal
 
+from samestep.compat import versions
+
 NAMES = ("image", "gan", "text", "translate")
 
 
 def module(name: str, part: Literal["options", "recipe", "export"]) -> ModuleType:
+    if part != "options":
+        versions.require_recent_keras("A recipe")
     return importlib.import_module(f"{__name__}.{name}.{part}")

@@ -1,9 +1,12 @@
 """How much memory a device has for a job, and where large variables are made."""
 
 import functools
+import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import psutil
 import tensorflow as tf
 
@@ -27,6 +30,7 @@ class Budget:
         self.given, self._placement = given, placement
         self.say = functools.cache(say)  # Each line is said once.
         self.needs_sharded_weights = False  # Once one function does, the others must follow.
+        self._held = 0  # The bytes of the large variables that were made on the first GPU.
         self._limits: dict[Mesh, float] = {}
 
     def limit(self, mesh: Mesh) -> float:
@@ -50,16 +54,21 @@ class Budget:
             self.needs_sharded_weights = True
             with tf.device(placement.mesh.host):
                 value = make_value()
-        is_large = isinstance(value, tf.Tensor) and value.dtype.is_floating
-        if is_large and value.shape.num_elements() >= sharding.LEAST_ENTRIES:
-            used = tf.config.experimental.get_memory_info("GPU:0")["current"]
-            is_full = used > _SHARE_FOR_VARIABLES * (self.given or _own(placement.mesh))
-            self.needs_sharded_weights |= is_full
-            if self.needs_sharded_weights or placement.shards == "weights":
-                with tf.device(placement.mesh.host):
-                    shards.note_made_on_the_host(create(value).handle)
-                return
-        create(value)
+        is_array = isinstance(value, tf.Tensor | np.ndarray) and "float" in str(value.dtype)
+        if not is_array or (entries := math.prod(value.shape)) < sharding.LEAST_ENTRIES:
+            create(value)
+            return
+        size, limit = entries * tf.as_dtype(value.dtype).size, self.given or _own(placement.mesh)
+        self.needs_sharded_weights |= self._held + size > _SHARE_FOR_VARIABLES * limit
+        if self.needs_sharded_weights or placement.shards == "weights":
+            with tf.device(placement.mesh.host):
+                shards.note_made_on_the_host(create(value).handle)
+        else:
+            self._held += size
+            weakref.finalize(create(value), self._release, size).atexit = False
+
+    def _release(self, size: int) -> None:
+        self._held -= size
 
 
 @functools.cache

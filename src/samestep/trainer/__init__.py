@@ -2,4 +2,4 @@
 
 from samestep.compat import versions
 
-versions.require_recent_keras("The Trainer, which the recipes use too,")
+versions.require_recent_keras("The Trainer")

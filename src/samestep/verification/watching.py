@@ -15,9 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import models, patching, scripts, variable_creation, versions
+from samestep.runtime import budget
 from samestep.verification.recorder import Recorder
 
-_PLUMBING = ("tensorflow.", "samestep.compat.patching", variable_creation.__name__)
+_PLUMBING = ("tensorflow.", "samestep.compat.patching", variable_creation.__name__, budget.__name__)
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 # What an optimizer keeps shows in the weights. A metric such as accuracy jumps on a tie.
 _NOT_WEIGHTS = {"optimizers", "optimizer", "slot_creator", "metrics"}

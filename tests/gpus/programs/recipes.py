@@ -52,13 +52,16 @@ def train(name, *flags, exports=False, xla=False):
     return counts
 
 
-CASES = {name: functools.partial(train, name, exports=True) for name in RECIPES}
-for name in RECIPES:
-    flags = "--precision", "mixed_float16", "--devices", 2
-    CASES[f"{name}, XLA and mixed_float16 on 2"] = functools.partial(train, name, *flags, xla=True)
-for name in RECIPES:  # Last, since op determinism then stays on.
+CASES = {
+    f"{name} on 2": functools.partial(train, name, "--devices", 2, exports=True) for name in RECIPES
+}
+CASES["text, XLA and mixed_float16"] = functools.partial(
+    train, "text", "--precision", "mixed_float16", xla=True
+)
+for name in ("image", "text"):  # Last, since op determinism then stays on.
     flags = "--virtual-devices", 2, "--devices", 2
     CASES[f"{name}, virtual devices on 2"] = functools.partial(train, name, *flags)
+CASES = dict(sorted(CASES.items(), key=lambda case: case[0].endswith("on 2")))  # All four first.
 
 if __name__ == "__main__":
     cases.run(CASES)

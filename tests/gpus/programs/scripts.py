@@ -49,8 +49,9 @@ def pinned_table(library):
     with tf.device("CPU:0"):
         table = library.layers.Embedding(*TABLE)
         table.build((None, 5))
-    # Keras 3 chooses on the GPU between an id and that id from the end. Here that gives the second.
-    return -TOKENS if library is keras else TOKENS, [table, library.layers.Flatten()]
+    if library is keras:  # It would choose on the GPU between an id and that id from the end.
+        table.call = lambda ids: tf.gather(tf.convert_to_tensor(table.embeddings), ids)
+    return TOKENS, [table, library.layers.Flatten()]
 
 
 def counted(epoch, weights):
@@ -96,6 +97,21 @@ def own_loop(pinned):
     return counted(lambda: [step(*batch) for batch in batches], [table, kernel])
 
 
+def eager_loop():
+    x, layers = convolutional(keras)
+    model, optimizer = (
+        keras.Sequential([*layers, keras.layers.Dense(CLASSES)]),
+        keras.optimizers.Adam(),
+    )
+
+    def step(rows):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(rows, training=True) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    return counted(lambda: list(map(step, np.split(x, STEPS))), [])
+
+
 def deterministic(library):
     keras.utils.set_random_seed(0)
     tf_keras.utils.set_random_seed(0)
@@ -119,6 +135,7 @@ CASES = {
     for label, options in FITS.items()
 }
 CASES["own loop"] = functools.partial(own_loop, pinned=False)
+CASES["eager loop"] = eager_loop
 CASES["own loop, pinned table"] = functools.partial(own_loop, pinned=True)
 for name, library in LIBRARIES.items():  # Last, since it holds for the whole process.
     CASES[f"{name}, determinism"] = functools.partial(deterministic, library)

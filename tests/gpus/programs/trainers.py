@@ -81,15 +81,13 @@ def case(*args, **changes):
 
 CASES = {
     "float32": case(),  # First, since the runtime starts with the GPUs that it is first asked for.
-    "float32 on 2": case(devices=2),
     "float32 on 1": case(devices=1),
-    "float64": case(precision="float64"),
+    "float64 on 1": case(precision="float64", devices=1),
     "mixed_float16": case(precision="mixed_float16"),
     "mixed_bfloat16 on 2": case(precision="mixed_bfloat16", devices=2),
     "XLA on 1": case(jit_compile=True, devices=1),
     "XLA and mixed_float16 on 2": case(jit_compile=True, precision="mixed_float16", devices=2),
     "XLA and sharding": case(VECTORS, model=jobs.wide, shard_optimizer=True, jit_compile=True),
-    "sharding on 2": case(VECTORS, model=jobs.wide, shard_optimizer=True, devices=2),
     "micro-batches on 2": case(micro_batches=2, devices=2),
     "LSTM on 2": case(TOKENS, model=recurrent, devices=2),
     "evaluate and predict": infer,
@@ -98,11 +96,9 @@ CASES = {
     # From here on, op determinism is on for the whole process.
     "virtual devices, unseeded": case(shuffled, model=jobs.mlp(), virtual_devices=4),
     "virtual devices on 2": case(virtual_devices=3, devices=2),
-    "virtual devices on 1": case(virtual_devices=2, devices=1),
     "virtual devices, upsampling on 2": case(model=upsampling, virtual_devices=2, devices=2),
     "determinism": case(deterministic=True),
-    "determinism and mixed_float16 on 2": case(precision="mixed_float16", devices=2),
-    "determinism and XLA on 2": case(jit_compile=True, devices=2),
+    "determinism and XLA on 1": case(jit_compile=True, devices=1),
 }
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def lower(
     writer = _Writer(function, placement)
     for _, nodes in sorted(meetings.items()):
         # The optimizer asks for the first layer's gradient first, but that is the last to be ready.
-        for node in (node for node in reversed(nodes) if node.op == REDUCE_SCATTER):
+        nodes.sort(key=lambda node: _exchange(node).ready)
+        for node in (node for node in nodes if node.op == REDUCE_SCATTER):
             writer.reduce_scatter(node)
         for node in (node for node in nodes if node.op == ALL_GATHER):
             writer.all_gather(node)

@@ -70,8 +70,9 @@ def _added(
 
 
 def _sum(scope: Scope, node: Node, value: Value) -> dict[Place, Value]:
+    ready = scope.lowering.positions.get(value.node, 0)
     parts, op = _parts(scope, node), REDUCE_SCATTER if node.op == REDUCE_SCATTER else ALL_REDUCE
-    exchange = Exchange(scope.facts[value].static_shape, list(parts))
+    exchange = Exchange(scope.facts[value].static_shape, list(parts), ready=ready)
     return _added(scope, list(parts.values()), exchange, value.dtype, op)
 
 

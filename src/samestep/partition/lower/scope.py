@@ -30,6 +30,10 @@ class Lowering:
     xla: Callable[[Node], bool]
     tensors: dict[Value, list[Value]] = field(default_factory=lambda: defaultdict(list))
 
+    @functools.cached_property
+    def positions(self) -> dict[Node | None, int]:
+        return {node: i for i, node in enumerate(self.plan.function.walk())}
+
 
 def device_of(place: Place) -> int:
     return place.device if isinstance(place, Slice) else place

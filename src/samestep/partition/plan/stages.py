@@ -133,6 +133,7 @@ class _Scheduler:
             own is not None and len(own) < 2 and sum(own) <= _FEW_ENTRIES for own in shapes
         )
         others = [one for one in before if one not in self._inner]
+        is_small |= all(value.dtype == tf.variant for value in node.outputs)  # A loop's counts.
         return is_small and len(others) < len(before) and all(self._early[x] < 0 for x in others)
 
     def _joins_slices(self, node: Node) -> bool:
@@ -182,6 +183,7 @@ class _Scheduler:
 
     def _supply(self, stages: list[Stage], first: dict[Node, int], levels: dict[Node, int]) -> None:
         backward, deadlines = self._backward(), self._deadlines(levels)
+        forward = self._forward(backward)
         costly = [
             number
             for number, stage in enumerate(stages)
@@ -194,7 +196,7 @@ class _Scheduler:
         checkpoints, last_read = set[Value](), dict[Value, Stage]()
         for number, stage in enumerate(stages):
             users = [*stage.nodes, *stage.exchanges]
-            ahead = [node for node in stage.nodes if node not in backward]
+            ahead = [node for node in stage.nodes if node in forward]
             handed = {
                 v for n in (*ahead, *stage.exchanges) for v in self._origins(self._tensors[n])
             }
@@ -269,6 +271,15 @@ class _Scheduler:
             if node.is_of_a_gradient or not found.isdisjoint(makers):
                 found.add(node)
         return found
+
+    def _forward(self, backward: set[Node]) -> set[Node]:
+        """The others, without the small ones that only the backward pass needs."""
+        found: set[Node] = set()
+        for node in reversed(self._nodes):
+            matters = node not in self._inner or any(leaf.operation.cost for leaf in node.leaves())
+            if node not in backward and (matters or node in found):
+                found.update([node, *self._before[node]])
+        return found - backward
 
     def _deadlines(self, levels: Mapping[Node, int]) -> dict[Node, int]:
         """The last stage in which a node that reads a variable can be repeated."""
