@@ -1,9 +1,9 @@
-"""Peak memory and step time with and without `shard_optimizer`, and what a checkpoint adds.
+"""Peak memory and step time with a sharded optimizer and with sharded weights.
 
-    python benchmarks/sharding.py
+    python benchmarks/sharding.py [PROCESSES]
 
-Adam on six layers of 4096 x 4096 (100.7M weights), on 4 logical CPU devices. Each setting runs in
-a process of its own, and the peak is that process's, so it counts all devices together.
+Adam on 4 logical CPU devices. Each setting runs in a process of its own, and the peak is that
+process's, so it counts all devices together.
 """
 
 import json
@@ -14,22 +14,29 @@ import sys
 import tempfile
 import time
 
-WIDTH, LAYERS, DEVICES, BATCH, STEPS = 4096, 6, 4, 64, 6
-RUNS = 3  # The peak varies by up to 8% from one process to the next.
+DEVICES, BATCH, STEPS = 4, 64, 6
+SETTINGS = [  # The layers' width and number, what is sharded, and whether there are checkpoints.
+    (4096, 6, "nothing", False),
+    (4096, 6, "optimizer", False),
+    (4096, 6, "weights", False),
+    (4096, 6, "weights", True),
+    (8192, 1, "nothing", False),
+    (8192, 1, "optimizer", False),
+]
 
 
 def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def measure(sharded, directory):
+def measure(width, depth, sharded, directory):
     import samestep  # isort: skip
     import keras
     import numpy as np
 
     def model():
-        layers = [keras.layers.Dense(WIDTH, "tanh") for _ in range(LAYERS)]
-        return keras.Sequential([keras.Input((WIDTH,)), *layers])
+        layers = [keras.layers.Dense(width, "tanh") for _ in range(depth)]
+        return keras.Sequential([keras.Input((width,)), *layers])
 
     trainer = samestep.Trainer(
         model=model,
@@ -37,7 +44,9 @@ def measure(sharded, directory):
         loss="mse",
         global_batch_size=BATCH,
         devices=DEVICES,
-        shard_optimizer=sharded,
+        shard_optimizer=sharded == "optimizer",
+        shard_weights=sharded == "weights",
+        verify=False,
         directory=directory,
         checkpoint_every=STEPS // 2,
     )
@@ -47,27 +56,32 @@ def measure(sharded, directory):
         on_train_batch_end=lambda *_: seconds.append(time.perf_counter() - began[-1]),
         on_train_end=lambda _: peaks.append(peak()),  # Before `model.keras` is written.
     )
-    x = np.random.default_rng(0).normal(size=(BATCH * STEPS, WIDTH)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(BATCH * STEPS, width)).astype("float32")
     trainer.fit((x, x), callbacks=[clock], verbose=False)
     return {"GiB": peaks[0], "with the model": peak(), "seconds": statistics.median(seconds[1:])}
 
 
-def in_a_process(sharded, checkpoints):
+def in_a_process(width, depth, sharded, checkpoints):
     with tempfile.TemporaryDirectory() as folder:
-        setting = json.dumps([sharded, folder if checkpoints else None])
+        setting = json.dumps([width, depth, sharded, folder if checkpoints else None])
         return json.loads(subprocess.check_output([sys.executable, __file__, setting]))
 
 
-def main():
-    for sharded, checkpoints in ((False, False), (True, False), (True, True)):
-        runs = [in_a_process(sharded, checkpoints) for _ in range(RUNS)]
+def main(processes=3):
+    """The peak varies by up to 8% from one process to the next."""
+    for setting in SETTINGS:
+        runs = [in_a_process(*setting) for _ in range(processes)]
         found = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
         print(
-            f"sharded {sharded!s:5}  checkpoints {checkpoints!s:5}  "
-            f"peak {found['GiB']:.2f} GiB, at the very end {found['with the model']:.2f}  "
-            f"step {found['seconds']:.2f} s"
+            "{1} x {0}, sharded: {2}, checkpoints: {3}.".format(*setting),
+            f"Peak {found['GiB']:.2f} GiB, at the very end {found['with the model']:.2f}.",
+            f"A step takes {found['seconds']:.2f} s.",
+            flush=True,
         )
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*json.loads(sys.argv[1])))) if sys.argv[1:] else main()
+    if sys.argv[1:] and sys.argv[1].startswith("["):
+        print(json.dumps(measure(*json.loads(sys.argv[1]))))
+    else:
+        main(*map(int, sys.argv[1:]))

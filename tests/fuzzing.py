@@ -267,7 +267,10 @@ def _calls(step, s, call):
             meant = any(words in error.message for words in ("Condition x < y", "had NaN"))
             return [*seen, *(v.numpy() for v in s.variables if meant)], "raised"
         seen += [variable.numpy() for variable in s.variables]
-    return [*seen, *(np.array([k, *shape, total]) for k, shape, total in s.log)], "returned"
+    # TensorFlow does not order a host call in a loop or a branch with those outside it.
+    inner = repr([one.blocks for one in (*step.statements, *step.afterwards)])
+    log = sorted(s.log) if "host" in inner or "note" in inner else s.log
+    return [*seen, *(np.array([k, *shape, total]) for k, shape, total in log)], "returned"
 
 
 @mock.patch.multiple(sharding, LEAST_ENTRIES=1, _ALIGNED_ENTRIES=1)  # Its weights are small.

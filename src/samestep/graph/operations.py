@@ -386,7 +386,7 @@ _add(
     role="old control flow",
 )
 _add(
-    "CollectiveReduceV2 CollectiveGatherV2 CollectiveReduceScatterV2 CollectiveAllToAllV2",
+    "CollectiveReduceV2 CollectiveGatherV2 CollectiveReduceScatterV2",
     effect="reads",
     role="collective",
 )

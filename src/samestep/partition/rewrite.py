@@ -70,7 +70,7 @@ def plan(
     Mover(record, bool(sharded.sums), placement.groups < placement.count).insert(source)
     # Virtual devices have unlike numbers of slices, and so cannot meet in each.
     if placement.shards == "weights" and not (placement.virtual and placement.loops):
-        gathering.just_in_time(record, source, in_loops=placement.loops)
+        gathering.just_in_time(record, source, placement)
     verify(source, "after planning")
     schedules = stages.schedule(record, source) if placement.loops else stages.Schedules()
     return Plan(source, record, placement, bounds, schedules=schedules)

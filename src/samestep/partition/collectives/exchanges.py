@@ -19,7 +19,7 @@ from samestep.partition.placement import Placement, halves
 # What lowering leaves for this module. Each has an `Exchange` as its tag.
 ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER = "_AllReduce", "_ReduceScatter", "_AllGather"
 _REDUCE, _GATHER = "CollectiveReduceV2", "CollectiveGatherV2"
-_REDUCE_SCATTER, _ALL_TO_ALL = "CollectiveReduceScatterV2", "CollectiveAllToAllV2"
+_REDUCE_SCATTER = "CollectiveReduceScatterV2"
 _SMALL_BYTES = 1 << 16  # Between hosts, less than this is gathered, which takes half the hops.
 _SIZE_CLASSES = 40  # A sum whose size changes is padded to a power of two. Each has its own key.
 
@@ -139,19 +139,23 @@ class _Writer:
         self._give(bucket, addends)
 
     def reduce_scatter(self, node: Node) -> None:
-        """TensorFlow has one for NCCL alone. Elsewhere, each replica is sent its piece of all."""
+        """TensorFlow has one for NCCL alone. Elsewhere, the sum is made in place, and then cut."""
         mesh, entries = self.placement.mesh, math.prod(shape := _shape(node))
         group, size, results = mesh.group, sharding.piece_size(shape, mesh), {}
         key = group.new_keys(1)
         for device, own in _by_device(_exchange(node).slices, node.inputs).items():
-            builder = self._on[device]
+            builder, piece = self._on[device], sharding.piece(shape, mesh, mesh.local[device])
             flat = builder.op("Reshape", functools.reduce(self._adder(device), own), [-1])
-            padded = self._padded(device, flat, size * mesh.size - entries)
-            pieces = builder.op("Reshape", padded, [mesh.size, size])
-            op = _REDUCE_SCATTER if group.nccl else _ALL_TO_ALL
-            total = builder.op("Sum", self._collective(op, device, group, key, pieces, [node]), 0)
-            length = len(sharding.piece(shape, mesh, mesh.local[device]))
-            results[device] = [builder.op("Slice", total, [0], [length])]
+            if group.nccl:
+                padded = self._padded(device, flat, size * mesh.size - entries)
+                pieces = builder.op("Reshape", padded, [mesh.size, size])
+                total = self._collective(_REDUCE_SCATTER, device, group, key, pieces, [node])
+                flat = builder.op("Reshape", total, [-1])
+                results[device] = [builder.op("Slice", flat, [0], [len(piece)])]
+            else:  # A slice alone would keep the whole tensor in memory.
+                total = self._collective(_REDUCE, device, group, key, flat, [node])
+                cut = builder.op("Slice", total, [piece.start], [len(piece)])
+                results[device] = [builder.op("DeepCopy", cut)]
         self._give([node], results)
 
     def all_gather(self, node: Node) -> None:
@@ -282,7 +286,7 @@ class _Writer:
         attrs: dict[str, Any] = {"communication_hint": "nccl" if group.nccl else "ring"}
         if op == _GATHER:
             vector = builder.op("ExpandDims", vector, 0)
-        elif op != _ALL_TO_ALL:
+        else:
             attrs |= {"merge_op": "Add", "final_op": "Id"}
         after = [self.latest[builder.device]] if builder.device in self.latest else []
         node = builder.node(op, vector, group.size, group.key, key, [], after=after, **attrs)

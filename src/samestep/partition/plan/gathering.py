@@ -8,22 +8,25 @@ import dataclasses
 from collections import defaultdict
 
 from samestep.graph.nodes import Function, Node, Value
+from samestep.partition.placement import Placement
 from samestep.partition.plan import dependencies
 from samestep.partition.plan.decisions import Decision, Record
 from samestep.partition.shapes.facts import REPLICATED, SHARDED
 
 
-def just_in_time(record: Record, function: Function, *, in_loops: bool) -> None:
-    """With `in_loops`, each slice gathers the weights anew, and hands in its own gradients."""
+def just_in_time(record: Record, function: Function, placement: Placement) -> None:
+    """With micro-batches, each gathers the weights anew, and hands in its own gradients."""
     for node in function.nodes:
         for inner in node.functions:
-            just_in_time(record, inner, in_loops=in_loops)
-    _Gatherer(record, function, in_loops).rewrite()
+            just_in_time(record, inner, placement)
+    _Gatherer(record, function, placement).rewrite()
 
 
 class _Gatherer:
-    def __init__(self, record: Record, function: Function, in_loops: bool) -> None:
-        self._record, self._function, self._in_loops = record, function, in_loops
+    def __init__(self, record: Record, function: Function, placement: Placement) -> None:
+        self._record, self._function, self._in_loops = record, function, placement.loops
+        # A GPU gathers one layer ahead, beside its work. A CPU would gain nothing by that.
+        self._behind = slice(-2, -1) if placement.mesh.on_gpus else slice(-1, None)
         self._of_weights: set[Value] = set()  # The gathered ones, and what is made of them alone.
         self._copies: dict[tuple[Value, bool], Value] = {}  # For the forward or backward pass.
         self._users: list[Node] = []
@@ -44,6 +47,10 @@ class _Gatherer:
             elif uses_weights and node in alive and record.decisions[node].runs.by_slice:
                 node.inputs = [self._copy(value, node.is_of_a_gradient) for value in node.inputs]
                 self._users += [node] * bool(node.operation.cost)
+            if (
+                sums[node] and not self._in_loops
+            ):  # The weight is dropped before its gradient comes.
+                node.after = [*node.after, *(one for one in self._users[-1:] if one is not node)]
             function.nodes.append(node)
             for one in sums[node]:
                 self._sum(one)
@@ -62,8 +69,8 @@ class _Gatherer:
         if (value, backward) not in self._copies:
             inputs = [self._copy(one, backward) for one in old.inputs]
             new = dataclasses.replace(old, inputs=inputs, outputs=[], after=list(old.after))
-            if old.op == "_AllGather":  # One layer ahead, so that it can pass beside the work.
-                new.after += [*self._users[-2:-1], *self._sums[-2:-1]]
+            if old.op == "_AllGather":
+                new.after += [*self._users[self._behind], *self._sums[self._behind]]
             record.decisions[new] = record.decisions[old]
             for output in old.outputs:
                 self._copies[output, backward] = self._like(output, new)

@@ -100,8 +100,6 @@ class Memory:
             return {}, _Peak()
         public = None if step.operation.cost else step.operation.private_from
         made = {value: self._bytes(value, first) for value in step.outputs[:public]}
-        if step.op in ("_ReduceScatter", "_AllGather"):  # Each has a buffer for the whole tensor.
-            return made, _Peak(self._entries[step.inputs[0]] * step.inputs[0].dtype.size)
         if not step.functions:
             return made, _Peak()
         inner = max((self._of(one, first) for one in step.functions), key=lambda own: own.bytes)

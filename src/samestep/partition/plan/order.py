@@ -1,5 +1,7 @@
 """Keeping the order of the trace where nodes are folded away, and where errors are raised."""
 
+import itertools
+
 from samestep.graph.nodes import JOIN, Function, Node
 from samestep.partition.plan.decisions import Decision, Record
 from samestep.partition.shapes.facts import REPLICATED
@@ -10,6 +12,7 @@ def settle(record: Record, function: Function) -> None:
     for node in function.nodes:
         for inner in node.functions:
             settle(record, inner)
+    _between_host_calls(function)
     _around_errors(record, function)
     _past_folded_nodes(record, function)
 
@@ -36,6 +39,13 @@ def _inline_known_branches(record: Record, function: Function) -> None:
         node.after = [*node.after, *stateful]
         record.decisions[node] = Decision(REPLICATED, [], left_out=True)
         function.nodes.append(node)
+
+
+def _between_host_calls(function: Function) -> None:
+    """TensorFlow leaves a call of Python in a loop or a branch to race with those outside it."""
+    calls = (n for n in function.nodes if any(x.operation.effect == "python" for x in n.leaves()))
+    for earlier, later in itertools.pairwise(calls):
+        later.after = [*later.after, earlier]
 
 
 def _around_errors(record: Record, function: Function) -> None:
