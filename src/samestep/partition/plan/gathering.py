@@ -47,10 +47,6 @@ class _Gatherer:
             elif uses_weights and node in alive and record.decisions[node].runs.by_slice:
                 node.inputs = [self._copy(value, node.is_of_a_gradient) for value in node.inputs]
                 self._users += [node] * bool(node.operation.cost)
-            if (
-                sums[node] and not self._in_loops
-            ):  # The weight is dropped before its gradient comes.
-                node.after = [*node.after, *(one for one in self._users[-1:] if one is not node)]
             function.nodes.append(node)
             for one in sums[node]:
                 self._sum(one)
