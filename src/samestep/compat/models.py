@@ -77,6 +77,17 @@ def remat(override: Override) -> Patch:
     return _backend_ops if hasattr(_backend_ops, "remat") else _backend_ops.core, "remat", override
 
 
+def variables_made_eagerly(when: Callable[[], bool]) -> Patch:
+    """Also inside a `tf.function`. Keras's own initializers give the same numbers either way."""
+
+    def initialize(stock: Any, variable: Any, initializer: Any) -> None:
+        is_stock = type(initializer).__module__.startswith("keras.")
+        with tf.init_scope() if is_stock and when() else contextlib.nullcontext():
+            stock(variable, initializer)
+
+    return backend.tensorflow.Variable, "_initialize_with_initializer", initialize
+
+
 def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     if (mask := masking.get_keras_mask(source)) is not None:
         masking.set_keras_mask(tensor, mask)

@@ -10,6 +10,7 @@ from samestep.compat.patching import Patch
 
 with versions.private_names():
     from tensorflow.python.eager import context
+    from tensorflow.python.eager.polymorphic_function import polymorphic_function
     from tensorflow.python.ops.resource_variable_ops import (
         BaseResourceVariable,
         ResourceVariable,
@@ -31,11 +32,11 @@ def new_variables(heard: Callable[[tf.Variable], None]) -> Patch:
 
 
 def placing_variables(
-    choose: Callable[[Callable[[], Any], Callable[[Any], tf.Variable]], None],
-) -> Patch:
-    """`choose(make_value, create)` makes each eager variable that is not pinned to the CPU.
+    choose: Callable[[Any, Callable[[Any], tf.Variable]], None],
+) -> list[Patch]:
+    """`choose(first_value, create)` makes each eager variable that is not pinned to the CPU.
 
-    `create` takes the first value, or a function that returns it.
+    A first value may also be a function that returns one.
     """
 
     def construct(
@@ -45,13 +46,26 @@ def placing_variables(
             stock(variable, value, *args, **kwargs)
             return variable
 
-        is_free = tf.executing_eagerly() and "CPU" not in context.context().device_name
-        if initial_value is None or not is_free or kwargs.get("name") == OURS:
-            create(initial_value)
+        is_eager = tf.compat.v1.executing_eagerly_outside_functions()
+        is_plain = initial_value is not None and not tf.is_symbolic_tensor(initial_value)
+        is_free = "CPU" not in context.context().device_name and kwargs.get("name") != OURS
+        if is_eager and is_plain and is_free:
+            choose(initial_value, create)
         else:
-            choose(initial_value if callable(initial_value) else lambda: initial_value, create)
+            create(initial_value)
 
-    return ResourceVariable, "__init__", construct
+    def construct_in_a_trace(stock: Any, *args: Any, **kwargs: Any) -> None:
+        """Under `tf.init_scope`, its first value is computed at once."""
+        if tf.executing_eagerly() and tf.inside_function():
+            construct(stock, *args, **kwargs)
+        else:
+            stock(*args, **kwargs)
+
+    in_a_trace = polymorphic_function.UnliftedInitializerVariable
+    return [
+        (ResourceVariable, "__init__", construct),
+        (in_a_trace, "__init__", construct_in_a_trace),
+    ]
 
 
 def zeros(shape: Any, dtype: tf.DType) -> tf.Variable:

@@ -11,7 +11,7 @@ import psutil
 import tensorflow as tf
 
 from samestep.cluster.mesh import Mesh
-from samestep.compat import runtime, variable_creation
+from samestep.compat import models, runtime, variable_creation, versions
 from samestep.compat.patching import Patch
 from samestep.partition import sharding
 from samestep.partition.placement import Placement
@@ -28,10 +28,16 @@ class Budget:
     ) -> None:
         """`given` is the user's limit for each device, in bytes."""
         self.given, self._placement = given, placement
-        self.say = functools.cache(say)  # Each line is said once.
+        self._say, self._said = say, set[str]()
         self.needs_sharded_weights = False  # Once one function does, the others must follow.
         self._held = 0  # The bytes of the large variables that were made on the first GPU.
         self._limits: dict[Mesh, float] = {}
+
+    def say(self, text: str) -> None:
+        """Once for each first sentence, since a model's other functions tend to need the same."""
+        if (start := text.partition(". ")[0]) not in self._said:
+            self._said.add(start)
+            self._say(text)
 
     def limit(self, mesh: Mesh) -> float:
         """The least of the devices' limits. The mesh's workers must first ask together."""
@@ -40,14 +46,25 @@ class Budget:
         return self._limits[mesh]
 
     def patches(self) -> list[Patch]:
-        return [variable_creation.placing_variables(self._create)]
+        placing = variable_creation.placing_variables(self._create)
+        if not versions.keras_is_recent():
+            return placing
+        return [*placing, models.variables_made_eagerly(self._has_several_gpus)]
 
-    def _create(self, make_value: Callable[[], Any], create: Callable[[Any], tf.Variable]) -> None:
+    def _has_several_gpus(self) -> bool:
+        return bool(tf.config.get_visible_devices("GPU")) and self._placement().mesh.size > 1
+
+    def _create(self, first_value: Any, create: Callable[[Any], tf.Variable]) -> None:
         """A variable that is to be sharded over GPUs is made on the host, which has more room."""
-        if not tf.config.get_visible_devices("GPU") or self._placement().mesh.size == 1:
-            create(make_value)
+        if not self._has_several_gpus():
+            create(first_value)
             return
+        with tf.init_scope():  # As TensorFlow does, if a function is being traced.
+            self._create_beside_gpus(first_value, create)
+
+    def _create_beside_gpus(self, first_value: Any, create: Callable[[Any], tf.Variable]) -> None:
         placement = self._placement()
+        make_value = first_value if callable(first_value) else lambda: first_value
         try:
             value = make_value()
         except tf.errors.ResourceExhaustedError:
@@ -62,7 +79,7 @@ class Budget:
         self.needs_sharded_weights |= self._held + size > _SHARE_FOR_VARIABLES * limit
         if self.needs_sharded_weights or placement.shards == "weights":
             with tf.device(placement.mesh.host):
-                shards.note_made_on_the_host(create(value).handle)
+                shards.note_made_on_the_host(create(tf.identity(value)).handle)
         else:
             self._held += size
             weakref.finalize(create(value), self._release, size).atexit = False

@@ -153,13 +153,15 @@ def _entries(given: Given, program: Program) -> int:
 
 def memory_of(program: Program, given: Given, rows: int, parts: int | None = None) -> Memory:
     """With `parts`, for a program that loops, what it would need with so many micro-batches."""
-    placement = dataclasses.replace(program.placement, parts=parts or program.placement.parts)
-    shapes = [(x[0] if isinstance(x, list) else x).shape.as_list() for x in given]
-    return Memory(dataclasses.replace(program.plan, placement=placement), rows, shapes)
+    shapes = tuple(tuple((x[0] if isinstance(x, list) else x).shape) for x in given)
+    return program.memory(rows, shapes, parts or program.placement.parts)
 
 
 def _need(program: Program, given: Given, rows: int, parts: int | None = None) -> float:
-    return program.variable_bytes + max(memory_of(program, given, rows, parts).on_each_device)
+    try:
+        return program.variable_bytes + max(memory_of(program, given, rows, parts).on_each_device)
+    except Exception:  # A step does not depend on its estimate.
+        return program.variable_bytes
 
 
 def _what_is_done(chosen: Placement, now: Placement, before: float, after: float) -> str:

@@ -21,6 +21,7 @@ from samestep.runtime.deferred import Deferred
 
 # These are attributes of a variable's handle.
 _OF_AN_OPTIMIZER, _ON_THE_HOST, _PIECES = "samestep_slot", "samestep_on_host", "samestep_pieces"
+_specs_on_the_host: set[tf.TensorSpec | None] = set()
 
 
 @dataclass
@@ -44,11 +45,13 @@ def is_of_an_optimizer(handle: tf.Tensor) -> bool:
 
 def note_made_on_the_host(handle: tf.Tensor) -> None:
     setattr(handle, _ON_THE_HOST, True)
+    _specs_on_the_host.add(runtime.variable_spec(handle))
 
 
 def was_made_on_the_host(handle: tf.Tensor) -> bool:
-    """By samestep, for want of room. One that the script has put there stays there."""
-    return hasattr(handle, _ON_THE_HOST)
+    """For want of room, and not since the script asked for it. A slot is made beside its weight."""
+    is_its_slot = is_of_an_optimizer(handle) and runtime.variable_spec(handle) in _specs_on_the_host
+    return hasattr(handle, _ON_THE_HOST) or is_its_slot
 
 
 def spans_workers(handle: tf.Tensor) -> bool:

@@ -18,6 +18,7 @@ from samestep.graph.verifying import verify
 from samestep.graph.writing import Executable
 from samestep.partition import rewrite, sharding
 from samestep.partition.placement import Placement
+from samestep.partition.plan.memory import Memory
 from samestep.partition.plan.plan import Plan
 from samestep.partition.rewrite import Input
 from samestep.partition.sharding import Sharded
@@ -195,6 +196,7 @@ class Program:
         self._others = self.placement.mesh.devices[1:]
         self._current = frozenset(self._others)
         self._bounds = functools.lru_cache(maxsize=256)(self._bounds_tensor)
+        self.memory = functools.lru_cache(maxsize=2)(self._memory)
         if self._others:
             copies.watch_for_changes()
 
@@ -248,6 +250,10 @@ class Program:
         finally:
             for i in self.written:
                 copies.of(given[i]).current &= current
+
+    def _memory(self, rows: int, shapes: Sequence[Sequence[int | None]], parts: int) -> Memory:
+        placement = dataclasses.replace(self.placement, parts=parts)
+        return Memory(dataclasses.replace(self.plan, placement=placement), rows, shapes)
 
     def _bounds_tensor(self, rows: int) -> tf.Tensor:
         with tf.device(self.placement.mesh.host):

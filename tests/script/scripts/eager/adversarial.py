@@ -15,4 +15,4 @@ for _ in range(8):
         kept.append(model(x))
         loss = LOGITS(Y, kept[-1])
     descend(optimizer, tape, loss, model)
-result = [model.weights, tf.concat(kept, 0), tf.function(lambda: kept[-1] * 2)()]
+result = [model.weights, tf.concat(kept, 0), tf.function(lambda x: kept[-1] * x)(kept[-2])]
