@@ -13,6 +13,7 @@ def results(new_machine):
     machine = new_machine()
     done = machine.samestep("run", "--devices", 2, SCRIPT)
     assert "were spread over 2 devices, and 1 were not" in done.stderr, done.stderr[-3000:]
+    assert "to fit in memory" not in done.stderr
     return machine.results(done)[0]
 
 

@@ -91,5 +91,6 @@ class Budget:
 @functools.cache
 def _own(mesh: Mesh) -> float:
     if mesh.on_gpus:
-        return min(runtime.gpu_memory_limits()[: len(mesh.devices)])
+        # With TF_GPU_ALLOCATOR=cuda_malloc, TensorFlow has no limit, and says 0.
+        return min(runtime.gpu_memory_limits()[: len(mesh.devices)]) or math.inf
     return psutil.virtual_memory().total / len(mesh.devices)
