@@ -224,7 +224,6 @@ class Step:
     role: str = ""  # "fit", "validation", "evaluate" or "predict" under Keras
     launch: Place | None = None  # of `strategy.run`
     update: Place | None = None
-    compiled: bool = False  # it is a `tf.function` or a session's graph
     labelled: bool = False
     lanes: list[Lane] = field(default_factory=list)
     offered: Offer | None = None
@@ -468,7 +467,6 @@ class Evidence:
     dialect: str = ""  # what the script was run as: "", "keras2" or "tf1"
     first_failure: Crash | None = None  # what made it necessary to run the script as `dialect`
     uses_keras: bool = False
-    uses_keras2: bool = False
     lacks_keras2: bool = False  # the script might run on tf_keras, which is not installed
     retry: str = ""  # how to run it again: a dialect, or "smaller-batch"
     smaller_batch: SmallerBatch | None = None

@@ -21,14 +21,12 @@ EXAMPLE = """
 +     model.compile("sgd", "mse")
   model.fit(x, y)
 """
-CURED_BY_RUN = "if the step is compiled and does not use tf_keras"
+CURED_BY_RUN = True
 EXPLAINS = ("uneven-batch",)
 
 
 def check(evidence: Evidence) -> Iterator[Fault]:
     parallel = any(len(step.lanes) > 1 for step in evidence.training)
-    # `samestep run` leaves eager steps and tf_keras on one device.
-    spread = all(step.compiled for step in evidence.training) and not evidence.uses_keras2
     if evidence.lone_strategy and evidence.training and evidence.replicas == 1:
         yield Fault(
             "warning",
@@ -36,7 +34,6 @@ def check(evidence: Evidence) -> Iterator[Fault]:
             "the strategy is given one device",
             f"it has 1 replica, and there are {evidence.devices} devices",
             "Name all the devices, or none: the default is every GPU.",
-            cured=spread,
         )
     for steps in evidence.by_site():
         step = steps[0]
@@ -50,7 +47,6 @@ def check(evidence: Evidence) -> Iterator[Fault]:
                 "mirrored",
                 "Build and compile the model inside `with strategy.scope():`.",
                 step.site,
-                cured=spread,
             )
         elif all(len(s.lanes) > 1 and not s.lanes[-1].rows for s in steps):
             yield Fault(
@@ -60,7 +56,6 @@ def check(evidence: Evidence) -> Iterator[Fault]:
                 f"the replicas got {', '.join(str(lane.rows) for lane in step.lanes)} rows",
                 "The batch size is the global one. Make it a multiple of the number of replicas.",
                 step.site,
-                cured=spread,
             )
         elif step.stacked > 1 and evidence.devices > 1:
             yield Fault(

@@ -5,7 +5,7 @@ from typing import Literal
 
 from samestep.check.evidence import Axis
 from samestep.check.probe.trace.flow import RESHAPES, Flow, upstream
-from samestep.check.probe.trace.record import Node, Value
+from samestep.check.probe.trace.record import FUSED_BATCH_NORMS, Node, Value
 
 _Over = Literal["one value", "batch", "features"]
 _SQUARES = {"Square", "SquaredDifference"}
@@ -49,7 +49,7 @@ def _softmax(node: Node, rows: int) -> Axis:
 
 def _normalisation(node: Node, rows: int) -> Axis | None:
     """A division by the root of a sum or a mean of squares."""
-    if node.kind.startswith("FusedBatchNorm") and node.attr("is_training"):
+    if node.kind in FUSED_BATCH_NORMS and node.attr("is_training"):
         values, scale = node.inputs[:2]
         over: _Over = "one value" if values.size == scale.size else "features"
         return Axis("normalisation", over, list(values.shape), node.origin.place)

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from samestep.check.probe.trace.flow import Flow
-from samestep.check.probe.trace.record import Node, Value, is_random
+from samestep.check.probe.trace.record import ASSIGNMENTS, Node, Value, is_random
 from samestep.check.probe.watch.variables import Var
 from samestep.compat import probe_ops
 
@@ -78,8 +78,8 @@ def _read(node: Node, weight: Any, tensor: Any) -> list[Any] | None:
     for write in (link.node for link in node.links):  # an accumulator or a metric
         if write is not None and write.kind == "AssignVariableOp":
             weight = tensor(write.inputs[1])
-        elif write is not None and write.kind.startswith("Assign"):
-            weight += tensor(write.inputs[1]) * (-1 if "Sub" in write.kind else 1)
+        elif write is not None and write.kind in ASSIGNMENTS:
+            weight += tensor(write.inputs[1]) * (-1 if write.kind == "AssignSubVariableOp" else 1)
     return [weight]
 
 

@@ -8,21 +8,21 @@ from samestep.check.evidence import Draw, Entry, Lane, ModeCall, Offer, Step
 from samestep.check.probe import state
 from samestep.check.probe.measure import axes, chains, gradients, labels, losses, rows, tiles
 from samestep.check.probe.trace.flow import Flow, results, targets, unshaped, upstream
-from samestep.check.probe.trace.record import Node, Value, is_random
+from samestep.check.probe.trace.record import FUSED_BATCH_NORMS, Node, Value, is_random
 from samestep.check.probe.watch import randomness, variables
 from samestep.check.probe.watch.variables import Var
 from samestep.check.probe.world.pacing import Site
 
 _MOST_STEPS = 600
-_NORMALISING = ("Rsqrt", "Sqrt", "FusedBatchNorm")
+_NORMALISING = FUSED_BATCH_NORMS | {"Rsqrt", "Sqrt"}
 _SLICES = ("StridedSlice", "Slice", "Split", "SplitV")
 _GRADIENT_RULES = ("loss-scale", "no-reduce", "clip-before-reduce", "clip-before-unscale")
 
 
-def measure(flow: Flow, site: Site, call: int, compiled: bool) -> None:
+def measure(flow: Flow, site: Site, call: int) -> None:
     trace = flow.trace
     place = trace.stack[0] if trace.stack else None
-    step = Step(site.number, call, trace.time, flow.training, place, trace.role, compiled=compiled)
+    step = Step(site.number, call, trace.time, flow.training, place, trace.role)
     found: list[chains.Chain] = []
     with state.measuring(*_GRADIENT_RULES):
         found = chains.chains(flow)
@@ -261,7 +261,7 @@ def _statistics(flow: Flow, step: Step) -> None:
     divided = [
         v
         for node in flow.forward
-        if node.kind.startswith(_NORMALISING) and not node.attr("is_training")
+        if node.kind in _NORMALISING and not node.attr("is_training")
         for v in node.sources
     ]
     stored = _reads(upstream((v for v in divided if not v.origins), lambda node: True))

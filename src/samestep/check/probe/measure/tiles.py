@@ -21,7 +21,7 @@ from samestep.check.probe.measure.chains import Chain, reduction
 from samestep.check.probe.measure.gradients import is_stock
 from samestep.check.probe.measure.replay import replay
 from samestep.check.probe.trace.flow import Flow, own_line, upstream
-from samestep.check.probe.trace.record import Node, Value, is_random
+from samestep.check.probe.trace.record import SHUFFLES, Node, Value, is_random
 from samestep.check.probe.watch import variables
 from samestep.check.probe.watch.variables import Var
 from samestep.check.probe.world.pacing import Site
@@ -191,7 +191,7 @@ def _neutralise(count: int, rows: int, node: Node, inputs: list[Any]) -> list[An
     if not node.outputs:
         return None
     result = node.outputs[0]
-    if node.kind == "RandomShuffle":
+    if node.kind in SHUFFLES:
         return inputs[:1]
     if is_random(node.kind):
         per_row = result.shape[:1] == (rows,)

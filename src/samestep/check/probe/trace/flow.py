@@ -6,30 +6,22 @@ from dataclasses import dataclass, field
 import tensorflow as tf
 
 from samestep.check.evidence import Place
-from samestep.check.probe.trace.record import Node, Note, Trace, Value, is_random
+from samestep.check.probe.trace.record import (
+    ITERATOR_READS,
+    SHUFFLES,
+    Node,
+    Note,
+    Trace,
+    Value,
+    is_random,
+    operation,
+)
 from samestep.check.probe.watch.variables import Var
 
 # Which inputs of an op carry values. The others say only what shape the result has.
 _CARRIERS: dict[str, slice] = {
     **dict.fromkeys(
-        [
-            "Shape",
-            "ShapeN",
-            "Size",
-            "Rank",
-            "VariableShape",
-            "ZerosLike",
-            "OnesLike",
-            "Range",
-            "BroadcastGradientArgs",
-            "TensorListReserve",
-            "EmptyTensorList",
-            "TensorListLength",
-            "TensorListElementShape",
-            "VarIsInitializedOp",
-            "ConcatOffset",
-        ],
-        slice(0),
+        ("Range", "BroadcastGradientArgs", "VarIsInitializedOp", "ConcatOffset"), slice(0)
     ),
     **dict.fromkeys(
         [
@@ -73,7 +65,8 @@ _CARRIERS: dict[str, slice] = {
     "TensorListSetItem": slice(0, None, 2),
     "StridedSliceGrad": slice(4, None),
 }
-_FEEDS = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue", "Unstage")
+_WITHOUT_CARRIERS = ("shape", "filled", "empty", "query")  # roles in the table of operations
+_FEEDS = ITERATOR_READS | {"Unstage", "QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2"}
 _SELECTIONS = {"StridedSlice", "Slice", "Split", "SplitV", "GatherV2"}
 RESHAPES = {"Reshape", "Squeeze", "ExpandDims", "Cast", "EnsureShape", "CheckNumerics"}
 
@@ -146,7 +139,8 @@ class Flow:
             for value in node.inputs:
                 if value.node is None and value not in self._order:
                     self._start(value)
-            carriers = slice(0) if _draws(node) else _CARRIERS.get(node.kind, slice(None))
+            blind = _draws(node) or operation(node.kind).role in _WITHOUT_CARRIERS
+            carriers = slice(0) if blind else _CARRIERS.get(node.kind, slice(None))
             node.sources = node.inputs[carriers]
             if (var := node.writes) is not None:
                 node.outputs = node.outputs or [Value(None, node)]
@@ -336,11 +330,15 @@ def unshaped(value: Value) -> Value:
 
 
 def _draws(node: Node) -> bool:
-    return is_random(node.kind) and node.kind != "RandomShuffle" and "Multinomial" not in node.kind
+    return is_random(node.kind) and node.kind not in {
+        *SHUFFLES,
+        "Multinomial",
+        "StatelessMultinomial",
+    }
 
 
 def _gathers(node: Node) -> bool:
-    return node.kind.startswith("ResourceGather")
+    return node.kind in ("ResourceGather", "ResourceGatherNd")
 
 
 def _doubt(origin: Value) -> int:
@@ -349,7 +347,7 @@ def _doubt(origin: Value) -> int:
 
 
 def _begins_data(node: Node, value: Value) -> bool:
-    if node.kind.startswith(_FEEDS) or _draws(node):
+    if node.kind in _FEEDS or _draws(node):
         return True
     if node.kind == "Const":
         return value.size >= 16

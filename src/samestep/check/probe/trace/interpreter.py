@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from samestep.check.probe.places import Origin
 from samestep.check.probe.trace.record import (
+    ITERATOR_READS,
     Node,
     Note,
     Trace,
@@ -218,7 +219,7 @@ class Interpreter:
             return self.call(step.graphs[0], inputs, node)
         if step.kind == "While":
             condition, body = step.graphs
-            fetches = any(s.kind.startswith("IteratorGetNext") for s in plan_of(body).walk())
+            fetches = any(s.kind in ITERATOR_READS for s in plan_of(body).walk())
             if fetches:
                 self._after_turn(fetches)  # what came before the loop is a pass of its own
             while _true(self.call(condition, inputs, node)[0][1]):

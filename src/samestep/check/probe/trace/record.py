@@ -1,5 +1,6 @@
 """A record of primitive ops with their values: the one form that all three APIs are reduced to."""
 
+import functools
 import math
 import time
 from dataclasses import dataclass, field
@@ -13,14 +14,23 @@ from samestep.check.probe.watch import variables
 from samestep.check.probe.watch.variables import Var
 from samestep.check.probe.world import batches
 from samestep.compat import probe_ops
+from samestep.graph import operations
 
 _KEPT_ELEMENTS = 2**29  # past this, a trace keeps only the shapes of large tensors
 # A check runs about ten steps' worth of work, so slower ones would add over half a minute.
 _SLOW_SECONDS = 3.0
-_COSTLY = ("Conv", "Depthwise", "MatMul", "BatchMatMul", "Einsum")
 _SMALL = 2**16
 _NOTES = "samestep_notes"
 _ORIGIN = "samestep_origin"
+_UNLISTED = operations.Operation()
+
+ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
+FUSED_BATCH_NORMS = {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"}
+SHUFFLES = {"RandomShuffle", "StatelessShuffle"}
+ITERATOR_READS = {
+    "MultiDeviceIteratorGetNextFromShard",
+    *(kind for kind, known in operations.TABLE.items() if known.role == "iterator"),
+}
 
 
 class Value:
@@ -151,7 +161,7 @@ class Trace:
     def _time(self, node: Node) -> None:
         """Adds up the CPU time of the ops whose cost grows with the batch."""
         before, self._last_op = self._last_op, time.process_time()
-        if before and self.first_read and node.kind.startswith(_COSTLY) and node.outputs:
+        if before and self.first_read and operation(node.kind).cost and node.outputs:
             self._costly_seconds += self._last_op - before
             if self._costly_seconds > _SLOW_SECONDS or self._elements > _KEPT_ELEMENTS:
                 batches.too_slow(node.outputs[0].shape[0] if node.outputs[0].shape else 0)
@@ -178,9 +188,17 @@ def is_write(kind: str) -> bool:
     return kind.startswith(("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter"))
 
 
+def operation(kind: str) -> operations.Operation:
+    """What samestep's table says of an op. A trace also has kinds that TensorFlow does not."""
+    return operations.TABLE.get(kind, _UNLISTED)
+
+
+@functools.cache
 def is_random(kind: str) -> bool:
-    named = "Random" in kind or "TruncatedNormal" in kind or "Multinomial" in kind
-    return named and "GetKey" not in kind and "GetAlg" not in kind and "Dataset" not in kind
+    """Whether its one result is a random draw, and not a key or an algorithm to draw with."""
+    if not operation(kind).random or kind == "StatelessRandomGetAlg":
+        return False
+    return len(probe_ops.op_definition(kind).output_arg) == 1
 
 
 def origin_of(op: Any) -> Origin:

@@ -10,7 +10,7 @@ from samestep.check.probe import hooks, places, state
 from samestep.check.probe.measure import logs, streams
 from samestep.check.probe.trace.flow import Flow
 from samestep.check.probe.trace.interpreter import Interpreter, Schedule, plan_of
-from samestep.check.probe.trace.record import Node, Trace, Value, notes_of
+from samestep.check.probe.trace.record import ITERATOR_READS, Node, Trace, Value, notes_of
 from samestep.check.probe.watch import metrics, randomness, steps, variables
 from samestep.check.probe.watch.variables import Var
 from samestep.check.probe.world import sizes
@@ -18,7 +18,7 @@ from samestep.check.probe.world.pacing import Site
 from samestep.compat import probe_ops
 
 _FILE_OPS = {"SaveV2", "RestoreV2"}
-_ITERATING = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "PyFunc", "EagerPyFunc")
+_ITERATING = ITERATOR_READS | {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 @dataclass
@@ -51,7 +51,7 @@ def _inspect(graph: Any) -> Function:
     )
     if (obstacle := plan.obstacle()) and differentiates:
         state.evidence.gaps[steps.EVERYTHING] = f"a step with a {obstacle} op cannot be traced"
-    iterates = any(kind.startswith(_ITERATING) for kind in kinds)
+    iterates = bool(kinds & _ITERATING)
     return Function(graph, graphs, bool(obstacle or kinds & _FILE_OPS), differentiates, iterates)
 
 
@@ -184,11 +184,11 @@ def _learn(
         function.slots = [[names[value] for value in column] for column in batch]
         keep = [name for column in function.slots for name in column]
         roots = [graph.get_tensor_by_name(name).op for name in keep]
-        roots += [op for op in graph.get_operations() if op.type.startswith(_ITERATING[:2])]
+        roots += [op for op in graph.get_operations() if op.type in ITERATOR_READS]
         function.feeder = Schedule(
             graph, roots, keep, given=[tensor.name for tensor in graph.inputs]
         )
-        feeds = any(step.kind.startswith(_ITERATING) for step in function.feeder.walk())
+        feeds = any(step.kind in _ITERATING for step in function.feeder.walk())
         function.whole, function.skippable = True, feeds or not function.iterates
     return batch
 

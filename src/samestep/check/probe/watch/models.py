@@ -49,7 +49,6 @@ def _on_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     if hasattr(type(layer), "fit"):
         _model_stacks[id(layer)] = places.stack()
     state.evidence.uses_keras = True
-    state.evidence.uses_keras2 |= hasattr(layer, "add_update")
     original(layer, *args, **kwargs)
 
 

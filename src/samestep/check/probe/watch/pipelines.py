@@ -8,7 +8,7 @@ import tensorflow as tf
 from samestep.check.evidence import FrozenDraw, Stage
 from samestep.check.probe import hooks, places, state
 from samestep.check.probe.trace.interpreter import ancestors
-from samestep.check.probe.trace.record import is_random, origin_of
+from samestep.check.probe.trace.record import is_random, operation, origin_of
 from samestep.check.probe.watch import arrays
 from samestep.compat import patching, probe_ops
 
@@ -112,7 +112,7 @@ def _describe(stage: Stage, given: dict[str, Any], result: Any) -> None:
         for op in graph.get_operations():
             if is_random(op.type):
                 stage.random = True
-                if op.type.startswith("Stateless") and _has_constant_seed(op):
+                if operation(op.type).random == "keyed" and _has_constant_seed(op):
                     place = origin_of(op).place
                     draw = FrozenDraw(place, "a stateless op with a constant seed", 0, True)
                     state.evidence.frozen_draws.append(draw)

@@ -18,7 +18,10 @@ from samestep.check.probe.world.pacing import Site
 from samestep.compat import probe_ops
 
 _CONTROL = ("If", "While", "Case", "StatefulPartitionedCall")
-_ON_VARIABLES = ("VarHandleOp", "ReadVariableOp", "ResourceGather", "Var", "DisableCopyOnRead")
+_ON_VARIABLES = {
+    *("VarHandleOp", "VarIsInitializedOp", "VariableShape", "VariableV2", "DisableCopyOnRead"),
+    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd"),
+}
 
 
 @dataclass
@@ -50,7 +53,7 @@ def _inspect(graph: Any, roots: list[Any], fetched: list[str], fed: set[str]) ->
     starts = [var for var in used.values() if getattr(var.source.initializer, "name", "") in names]
     run = Run(graph, names, used, starts)
     kinds = {op.type for op in ops}
-    computes = any(not kind.startswith((*_ON_VARIABLES, "Identity", "NoOp")) for kind in kinds)
+    computes = bool(kinds - _ON_VARIABLES - {"Identity", "IdentityN", "NoOp"})
     weighted = any(var.weight for var in used.values())
     if kinds & {"VariableV2", "Switch"}:
         state.evidence.gaps[steps.EVERYTHING] = (
@@ -70,7 +73,7 @@ def _plan(run: Run, roots: list[Any], fetched: list[str], fed: set[str]) -> None
         op
         for op in ancestors(roots, fed)
         if op.op_def.is_stateful and op.type not in _CONTROL and not is_write(op.type)
-        if not op.type.startswith(_ON_VARIABLES)
+        if op.type not in _ON_VARIABLES
     ]
     run.outside = [
         op

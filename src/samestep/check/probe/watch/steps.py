@@ -84,7 +84,6 @@ def _examine(flow: Flow, call: Call | None) -> None:
         )
         state.evidence.rewritten |= copied
         return
-    compiled = call is not None
     if call is None:
         first = flow.trace.first_read
         key = flow.training, first and first.index, *flow.trace.stack
@@ -102,7 +101,7 @@ def _examine(flow: Flow, call: Call | None) -> None:
     non_finite.look(flow, call.number)
     if call.traced:
         site.look_again = False
-        step.measure(flow, site, call.number, compiled)
+        step.measure(flow, site, call.number)
         checkpoints.on_use(flow)
     site.updates += bool(flow.updates)
 
