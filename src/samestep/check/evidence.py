@@ -213,6 +213,25 @@ class Entry:
 
 
 @dataclass
+class PartedCopies:
+    """A mirrored variable whose copies differ after a step."""
+
+    variable: int
+    values: list[float]  # of the entry that differs most, in the first copy and in another
+    in_loss: bool
+    place: Place | None  # of the assignment
+
+
+@dataclass
+class Pick:
+    """One replica's part of a result, which the script took while it never used the others."""
+
+    replica: int
+    alone: bool  # no metric or reduction in the pass covers the other replicas
+    place: Place | None
+
+
+@dataclass
 class Step:
     """One call of a site, traced op by op."""
 
@@ -243,7 +262,9 @@ class Step:
     dropped_losses: list[Place] = field(default_factory=list)
     stale_statistics: list[int] = field(default_factory=list)
     moved_statistics: list[int] = field(default_factory=list)
-    partial_totals: list[int] = field(default_factory=list)  # counters that miss some lanes
+    partial_totals: list[int] = field(default_factory=list)  # variables that miss some lanes
+    parted: list[PartedCopies] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     modes: list[ModeCall] = field(default_factory=list)
     squashes: list[Squash] = field(default_factory=list)
@@ -293,6 +314,59 @@ class Tiled:
     ratio: float | None = None  # gradient on N devices over gradient on one
     error: float | None = None
     by_weight: list[WeightGradient] = field(default_factory=list)
+
+
+@dataclass
+class Cause:
+    """The first op whose result changes when the lanes trade rows."""
+
+    # It compares rows with rows, picks gathered rows by position, or averages a lane's rows.
+    kind: Literal["pairs", "positions", "mean", "other"]
+    op: str
+    shape: list[int]
+    place: Place | None
+    stock: bool
+    seen_at: Place | None = None  # of the op, if `place` is where its positions were made
+
+
+@dataclass
+class Difference:
+    result: Literal["gradient", "loss", "variable", "output"]
+    variable: int | None
+    change: float  # as a share of the result's size
+    totals: list[float | None]  # before and after, if it is one number; of the loss for a gradient
+    cause: Cause
+
+    @property
+    def trains(self) -> bool:
+        return self.result in ("gradient", "loss")
+
+
+@dataclass
+class Trade:
+    """A step recomputed on the same global batch, after its lanes have traded rows."""
+
+    site: int
+    rows: list[int]  # of each lane
+    results: list[str] = field(default_factory=list)  # the kinds that were compared
+    obstacle: str = ""  # why some or all could not be
+    differences: list[Difference] = field(default_factory=list)
+
+    @property
+    def uneven(self) -> bool:
+        return len(set(self.rows)) > 1
+
+
+@dataclass
+class EmptyMean:
+    """A NaN that a replica with no rows made, and that a step reports."""
+
+    site: int
+    call: int
+    op: str
+    replica: int
+    combined: bool  # it reached a variable, or a result of all the replicas
+    place: Place | None
 
 
 @dataclass
@@ -495,6 +569,8 @@ class Evidence:
     non_finite: list[NonFinite] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     restores: list[Restore] = field(default_factory=list)
+    empty_means: list[EmptyMean] = field(default_factory=list)
+    trades: list[Trade] = field(default_factory=list)
     tiled: list[Tiled] = field(default_factory=list)
     tiled_on_one: list[Tiled] = field(default_factory=list)
     shards_on_one: list[int] = field(default_factory=list)  # each `shard`'s count, on one device

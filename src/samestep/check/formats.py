@@ -23,12 +23,17 @@ def as_json(report: Report) -> str:
         "findings": findings,
         "not_checked": [dataclasses.asdict(entry) for entry in report.not_checked],
         "notes": report.notes,
+        "compared": report.compared,
+        "not_compared": report.not_compared,
     }
     return json.dumps(fields, indent=2)
 
 
 def as_text(report: Report) -> str:
     blocks = [_block(finding, report.command) for finding in report.findings]
+    if report.status == "clean":
+        blocks += _listing("Compared", report.compared)
+        blocks += _listing("Not compared", report.not_compared)
     codes: dict[tuple[bool, str], list[str]] = {}  # rules that share a reason share a line
     for entry in report.not_checked:
         codes.setdefault((entry.code == EVERY_RULE, entry.reason), []).append(entry.code)
@@ -79,6 +84,11 @@ def _wrap(text: str, first: str, rest: str) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def _listing(title: str, items: list[str]) -> list[str]:
+    lines = [f"{title}:", *(_wrap(item, "  - ", "    ") for item in items)]
+    return ["\n".join(lines)] if items else []
 
 
 def _address(location: Finding | Location) -> str:

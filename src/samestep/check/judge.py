@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Collection
 
-from samestep.check import rules, sources
+from samestep.check import coverage, rules, sources
 from samestep.check.evidence import Crash, Evidence, Place
 from samestep.check.report import EVERY_RULE, Finding, Location, NotChecked, Report
 from samestep.check.rules import Fault
@@ -59,6 +59,8 @@ def judge(evidence: Evidence, codes: Collection[str] | None = None) -> Report:
     found = sorted(findings.values(), key=lambda f: (f.file, f.cell or 0, f.line, f.code))
     report = Report("findings" if found else "clean", found, shortened=evidence.shortened)
     report.notes = _notes(evidence)
+    if evidence.steps:
+        report.compared, report.not_compared = coverage.describe(evidence, _at)
     reason, judged = _ending(evidence, explained)
     if reason:
         report.not_checked.append(NotChecked(EVERY_RULE, reason))

@@ -43,6 +43,8 @@ class Report:
     not_checked: list[NotChecked] = field(default_factory=list)
     shortened: bool = False
     notes: list[str] = field(default_factory=list)  # how the script was run
+    compared: list[str] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)  # and why
     command: str = "SCRIPT"  # the script and its arguments, as a shell would take them
 
     @property

@@ -47,6 +47,7 @@ HOOKS: dict[str, list[str]] = {
     "launch": [_TF + "distribute.distribute_lib:StrategyBase.run"],
     "local devices": [_TF + "client.device_lib:list_local_devices"],
     "reduce": [_TF + "distribute.distribute_lib:StrategyBase.reduce"],
+    "local results": [_TF + "distribute.distribute_lib:StrategyBase.experimental_local_results"],
     "dataset function": [
         _TF + "distribute.distribute_lib:StrategyBase.distribute_datasets_from_function"
     ],
@@ -275,6 +276,10 @@ TAGS: dict[str, list[str]] = {
         f"keras.src.backend.tensorflow.trainer:Trainer.{mode}_on_batch"
         for mode in ("train", "test")
     ],
+    "batch norm": [
+        "keras.src.layers.normalization.batch_normalization",
+        "tf_keras.src.layers.normalization.batch_normalization",
+    ],
     "dropout": [_TF + "ops.nn_ops:_dropout"],
     "crossentropy": [
         _TF + "ops.losses.losses_impl:log_loss",
@@ -310,7 +315,6 @@ OLDER = {
 }
 
 
-@functools.cache
 def applicable(names: Iterable[str]) -> list[str]:
     """The names to use in this environment. Keras 2.15 has tf_keras's layout, not Keras 3's."""
     if not versions.keras_is_version_2():

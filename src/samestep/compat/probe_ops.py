@@ -5,6 +5,7 @@ Every run of a script uses it, so the tests in tests/check cover it.
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +14,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.autograph.operators import control_flow
 from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.distribute import values
 from tensorflow.python.eager import context, core, record
 from tensorflow.python.framework import constant_op, op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import control_flow_v2_toggles, resource_variable_ops
@@ -95,6 +97,11 @@ def loop_over_datasets_by_iterator() -> None:
         control_flow.for_stmt(iter(dataset), *rest)
 
     control_flow.for_loop_registry._registry[dataset_ops.DatasetV2] = loop
+
+
+def wrap_per_replica_values(around: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> None:
+    """Pass what `PerReplica.values` returns through a function."""
+    values.PerReplica.values = property(lambda self: around(self._values))
 
 
 def device_attributes(name: str, kind: str) -> Any:

@@ -55,6 +55,7 @@ class _Thread(threading.local):
 _INHERITED = frozenset({"backward", "update", "loss"})  # they hold in user code that is called back
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _PROBE = os.path.dirname(__file__) + os.sep
+_GLUE_FILES = (_PROBE, patching.__file__, probe_ops.__file__)
 _LIBRARIES = (
     _OURS,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
@@ -83,7 +84,7 @@ def _kind(frame: FrameType) -> tuple[str, ...]:
         kind: tuple[str, ...] = (_GENERATED,)
     elif is_user_file(file):
         kind = (_USER,)
-    elif module.startswith(probe_names.AUTOGRAPH) or file.startswith((_PROBE, patching.__file__)):
+    elif module.startswith(probe_names.AUTOGRAPH) or file.startswith(_GLUE_FILES):
         kind = (_GLUE,)
     else:
         kind = (*_TAGS.get((module, ""), ()), *_TAGS.get((module, code.co_name), ()))

@@ -11,13 +11,14 @@ import traceback
 
 from samestep.check.evidence import Crash, Place
 from samestep.check.probe import hooks, places, state
-from samestep.check.probe.measure import logs, streams
+from samestep.check.probe.measure import logs, picks, streams
 from samestep.check.probe.watch import (
     arrays,
     functions,
     metrics,
     models,
     optimizers,
+    parts,
     pipelines,
     randomness,
     sessions,
@@ -72,7 +73,7 @@ def _set_up(job: Request) -> None:
     patching.wrap(os, "system", lambda stock, command: 0 if places.caller() else stock(command))
     threading.Thread(target=_end_at, args=(job.deadline,), daemon=True).start()
     patching.after_import("pandas", optional_imports.restore_pandas)
-    for part in (devices, batches, pipelines, randomness, logs, hooks, dialects):
+    for part in (devices, batches, parts, pipelines, randomness, logs, hooks, dialects):
         part.install()
     probe_ops.loop_over_datasets_by_iterator()
     probe_ops.hide_tf_keras_from_autograph()
@@ -117,7 +118,7 @@ def _finish() -> None:
         state.finishers.clear()
         if not state.evidence.failure and (state.evidence.crash or not state.evidence.retry):
             steps.flush()
-            for part in (variables, optimizers, sessions, metrics, streams, logs):
+            for part in (variables, optimizers, sessions, metrics, streams, logs, picks):
                 with state.measuring(steps.EVERYTHING):
                     part.summarise()
         _hand_in()

@@ -22,6 +22,7 @@ FAMILIES = {
     "replicas": (
         *("same-batch", "dropped-data", "same-noise", "loss-scale", "no-reduce", "idle-replicas"),
         *("metric-reduce", "clip-before-reduce", "local-batch-norm", "uneven-batch"),
+        *("split-dependent", "copies-differ", "dropped-replica"),
     ),
     "updates": (
         *("not-updated", "training-flag", "regularizer-dropped", "stuck-schedule"),

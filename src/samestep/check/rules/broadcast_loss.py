@@ -21,6 +21,7 @@ EXAMPLE = """
       optimizer.apply(tape.gradient(loss, model.weights), model.weights)
 """
 CURED_BY_RUN = False
+EXPLAINS = ("split-dependent",)
 
 
 def check(evidence: Evidence) -> Iterator[Fault]:

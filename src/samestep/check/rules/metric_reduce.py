@@ -42,7 +42,7 @@ def check(evidence: Evidence) -> Iterator[Fault]:
             yield Fault(
                 "warning",
                 evidence.variables[index].place,
-                "this total counts one replica's rows only",
+                "this variable follows one replica's rows only",
                 f"{evidence.names([index])} is updated from fewer than all {len(step.lanes)} "
                 "replicas",
                 "Create it with `aggregation=tf.VariableAggregation.SUM`, or use a Keras metric.",

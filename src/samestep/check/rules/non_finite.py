@@ -1,8 +1,9 @@
-"""The loss or the weights become NaN or infinite.
+"""The loss, the weights or a score become NaN or infinite.
 
 The step in which it happens is repeated op by op, to name the first op that turns finite inputs
 into such a value. If that is in the backward pass, the line is that of the forward op, such as a
-square root at zero.
+square root at zero. A short last batch can leave a replica with no rows, and their mean is NaN.
+That is looked for in metrics and outputs too, also in evaluation.
 
 Limits: only the steps that are run are seen. A gradient overflow that a dynamic loss scale skips is
 normal, and is not reported.
@@ -11,7 +12,7 @@ normal, and is not reported.
 from collections.abc import Iterator
 
 from samestep.check.evidence import Evidence
-from samestep.check.rules import Fault
+from samestep.check.rules import Fault, severity
 
 EXAMPLE = """
   model = network()
@@ -32,6 +33,21 @@ _FIXES = {
 
 
 def check(evidence: Evidence) -> Iterator[Fault]:
+    yield from _in_training(evidence)
+    for mean in evidence.empty_means:
+        yield Fault(
+            severity(mean.combined),
+            mean.place,
+            "a replica that gets no rows reports NaN",
+            f"in batch {mean.call + 1}, replica {mean.replica} had no rows, and its {mean.op} gave "
+            "NaN or infinity",
+            "Give a metric the value of each row, or add up sums and counts and divide at the end.",
+            mean.site,
+            cured=True,
+        )
+
+
+def _in_training(evidence: Evidence) -> Iterator[Fault]:
     found = evidence.non_finite
     if not found:
         return

@@ -1,7 +1,8 @@
 """A batch is split unevenly, and each replica averages over its own part.
 
 Rows on the replica with fewer of them count for more. It happens to the last batch of an epoch in
-`fit`. If the very first batch is uneven, Keras 3's `fit` fails with an error about `AddN`.
+`fit`. If the very first batch is uneven, Keras 3's `fit` fails with an error about `AddN`. A score
+that averages the replicas' own means is off in the same way.
 
 Limits: a warning unless it stops the script.
 """
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 
 from samestep.check.evidence import Evidence, at_argument
 from samestep.check.rules import Fault
+from samestep.check.rules._thresholds import REPORTED_CHANGE
 
 EXAMPLE = """
   with tf.distribute.MirroredStrategy().scope():
@@ -43,3 +45,19 @@ def check(evidence: Evidence) -> Iterator[Fault]:
                 _FIX,
                 stream.site,
             )
+    # What also changes in an even batch is `split-dependent`.
+    judged = by_own_rows | {t.site for t in evidence.trades if t.differences and not t.uneven}
+    for trade in evidence.trades:
+        for difference in trade.differences if trade.site not in judged else ():
+            cause = difference.cause
+            if cause.kind == "mean" and not cause.stock and difference.change > REPORTED_CHANGE:
+                yield Fault(
+                    "warning",
+                    cause.place,
+                    "rows of an unevenly split batch get unequal weights in a score",
+                    f"a batch was split into {' and '.join(map(str, trade.rows))} rows, and its "
+                    f"score moved by {difference.change:.1%} when the replicas traded rows",
+                    "Give a metric the value of each row, or add up sums and counts and divide at "
+                    "the end.",
+                    trade.site,
+                )

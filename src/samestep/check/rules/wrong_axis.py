@@ -24,7 +24,7 @@ EXAMPLE = """
   model.fit(x[..., None], y)
 """
 CURED_BY_RUN = False
-EXPLAINS = ("not-updated", "non-finite", "identical-units")
+EXPLAINS = ("not-updated", "non-finite", "identical-units", "split-dependent")
 
 
 def check(evidence: Evidence) -> Iterator[Fault]:

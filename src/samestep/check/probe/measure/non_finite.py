@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from samestep.check.evidence import NonFinite, Place
+from samestep.check.evidence import EmptyMean, NonFinite, Place
 from samestep.check.probe import state
-from samestep.check.probe.measure import rows
+from samestep.check.probe.measure import copies, rows
 from samestep.check.probe.trace.flow import Flow, upstream
 from samestep.check.probe.trace.record import Node, Value
 from samestep.check.probe.watch import arrays, variables
@@ -51,6 +51,23 @@ def look(flow: Flow, call: int) -> None:
             empty_replica=batch is not None and not batch.rows and len(flow.batches) > 1,
         )
     )
+
+
+def look_at_empty_replicas(flow: Flow, site: int, call: int) -> None:
+    """Finds a NaN in a metric or an output that comes from a replica with no rows."""
+    empty = [lane for lane, batch in flow.batches.items() if not batch.rows]
+    if not empty or len(flow.batches) < 2 or len(state.evidence.empty_means) >= 20:
+        return
+    writes = [node for nodes in copies.writes_from_rows(flow).values() for node in nodes]
+    stored = [value for node in writes for value in node.sources[1:]]
+    reduced = [value for note in flow.notes("reduce") for value in note.values if value]
+    for value in filter(_badness, [*stored, *reduced, *flow.trace.returned]):
+        node = _first_bad(value).node
+        if node is not None and node.origin.replica in empty:
+            combined = value in stored or flow.covers_all_lanes([value])
+            found = EmptyMean(site, call, node.kind, node.lane, combined, node.origin.place)
+            state.evidence.empty_means.append(found)
+            return
 
 
 def _first_table(batch: Value) -> Place | None:

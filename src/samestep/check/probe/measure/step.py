@@ -6,7 +6,17 @@ import numpy as np
 
 from samestep.check.evidence import Draw, Entry, Lane, ModeCall, Offer, Step
 from samestep.check.probe import state
-from samestep.check.probe.measure import axes, chains, gradients, labels, losses, rows, tiles
+from samestep.check.probe.measure import (
+    axes,
+    chains,
+    copies,
+    gradients,
+    labels,
+    losses,
+    picks,
+    rows,
+    tiles,
+)
 from samestep.check.probe.trace.flow import Flow, results, targets, unshaped, upstream
 from samestep.check.probe.trace.record import FUSED_BATCH_NORMS, Node, Value, is_random
 from samestep.check.probe.watch import randomness, variables
@@ -38,6 +48,10 @@ def measure(flow: Flow, site: Site, call: int) -> None:
     with state.measuring("training-flag"):
         step.modes = [_mode(flow, step, note) for note in flow.notes("mode") if note.values[0]]
         _statistics(flow, step)
+    with state.measuring("copies-differ", "metric-reduce"):
+        step.parted, step.partial_totals = copies.parted(flow), copies.partial(flow)
+    with state.measuring("dropped-replica"):
+        picks.measure(flow, step)
     with state.measuring("same-noise", "frozen-random"):
         step.draws = _draws(flow)
     with state.measuring("preprocess-mismatch"):
@@ -248,16 +262,6 @@ def _statistics(flow: Flow, step: Step) -> None:
         if _is_statistic(n.writes) and n.sources[1].origins and n.sources[1].weighted
     ]
     step.moved_statistics = _indices(moved)
-    totals: dict[int, int] = {}
-    for node in flow.nodes:
-        if (var := node.writes) and var.fact.mirrored and not var.fact.shape and not var.weight:
-            counted = (
-                v.lanes for v in node.sources[1:] if not v.graded and var.fact.role != "optimizer"
-            )
-            totals[var.index] = totals.get(var.index, 0) | max(counted, default=0)
-    step.partial_totals = [
-        i for i, lanes in totals.items() if 0 < lanes.bit_count() < len(flow.batches)
-    ]
     divided = [
         v
         for node in flow.forward

@@ -16,19 +16,19 @@ import tensorflow as tf
 
 from samestep.check.evidence import Logged, Tiled, WeightGradient
 from samestep.check.probe import state
-from samestep.check.probe.measure import logs
+from samestep.check.probe.measure import logs, neutral
 from samestep.check.probe.measure.chains import Chain, reduction
 from samestep.check.probe.measure.gradients import is_stock
 from samestep.check.probe.measure.replay import replay
 from samestep.check.probe.trace.flow import Flow, own_line, upstream
-from samestep.check.probe.trace.record import SHUFFLES, Node, Value, is_random
+from samestep.check.probe.trace.record import Node, Value
 from samestep.check.probe.watch import variables
 from samestep.check.probe.watch.variables import Var
 from samestep.check.probe.world.pacing import Site
 from samestep.compat import probe_ops
 
 _MOST_STEPS = 6
-_KINKS = {"ReluGrad", "Relu6Grad", "LeakyReluGrad", "MaxPoolGrad"}
+
 
 _done: set[Site] = set()
 _keys: set[str] = set()
@@ -187,45 +187,11 @@ def _tiled_batches(flow: Flow, shared: dict[str, Any]) -> dict[Value, Any]:
 
 
 def _neutralise(count: int, rows: int, node: Node, inputs: list[Any]) -> list[Any] | None:
-    """Give every lane the same tiled noise, and let gradients through unclipped."""
-    if not node.outputs:
-        return None
-    result = node.outputs[0]
-    if node.kind in SHUFFLES:
-        return inputs[:1]
-    if is_random(node.kind):
-        per_row = result.shape[:1] == (rows,)
-        shape = (count, *result.shape[1:]) if per_row else result.shape
-        generator = np.random.Generator(np.random.PCG64(0))
-        noise = generator.uniform(0.5, 1, shape) if per_row else np.full(shape, 0.75)
-        return [tf.cast(np.resize(noise, result.shape), result.dtype)]
-    if node.kind in _KINKS and node.attr("padding") not in ("EXPLICIT", b"EXPLICIT"):
-        return [_smooth_gradient(node, inputs)]
-    if result.graded and not node.origin.tags & {"backward", "update"}:
-        if node.kind == "Sqrt" and result.size == 1:
-            return [tf.fill(result.shape, tf.cast(1e-4, result.dtype))]
-        if node.kind in ("Minimum", "Maximum", "ClipByValue") and result.size > 1:
-            return [max(inputs, key=lambda tensor: tensor.shape.num_elements())]
-    return None
-
-
-def _smooth_gradient(node: Node, inputs: list[Any]) -> Any:
-    """Replaces a gradient that jumps with one that does not, alike in both runs.
-
-    A rounding error can switch one ReLU of n, which moves the gradient by 1/sqrt(n) of its length.
-    That would hide small faults, and look like one.
-    """
-    if node.kind == "MaxPoolGrad":
-        window = [node.attr(name) for name in ("ksize", "strides", "padding")]
-        return tf.raw_ops.AvgPoolGrad(
-            orig_input_shape=tf.shape(inputs[0]),
-            grad=inputs[2],
-            **dict(zip(("ksize", "strides", "padding"), window, strict=True)),
-        )
-    gradient, features = (tf.cast(tensor, tf.float32) for tensor in inputs)
-    typical = tf.reduce_mean(tf.abs(features))
-    slope = tf.tanh(tf.math.divide_no_nan(tf.abs(features), typical))
-    return tf.cast(gradient * slope, inputs[0].dtype)
+    return (
+        neutral.noise(node, inputs, rows, count)
+        or neutral.kink(node, inputs)
+        or neutral.clipping(node, inputs)
+    )
 
 
 def _logged(flow: Flow) -> list[tuple[list[Value], Logged]]:

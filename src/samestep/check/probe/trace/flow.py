@@ -121,6 +121,19 @@ class Flow:
     def notes(self, kind: str) -> list[Note]:
         return [note for note in self.trace.notes if note.kind == kind]
 
+    def lanes_behind(self, value: Value) -> set[int]:
+        """The lanes whose batches a value depends on, also if it has met no weight."""
+        batches = self.batches.items()
+        return {lane for lane, batch in batches if not value.origins.isdisjoint(batch.values)}
+
+    def covers_all_lanes(self, values: list[Value]) -> bool:
+        return set().union(*map(self.lanes_behind, values)) == set(self.batches)
+
+    def has_rows(self, value: Value) -> bool:
+        """Whether its first axis is as long as the batch of the lane that computed it."""
+        batch = self.batches.get(value.node.lane) if value.node else None
+        return batch is not None and value.shape[:1] == (batch.rows,)
+
     def is_weight(self, var: Var) -> bool:
         return var.weight or var in self.trace.differentiated
 

@@ -222,7 +222,7 @@ class Interpreter:
             fetches = any(s.kind in ITERATOR_READS for s in plan_of(body).walk())
             if fetches:
                 self._after_turn(fetches)  # what came before the loop is a pass of its own
-            while _true(self.call(condition, inputs, node)[0][1]):
+            while self._goes_on(self.call(condition, inputs, node)[0], node):
                 inputs = self.call(body, inputs, node)
                 if self._after_turn(fetches):
                     break
@@ -232,6 +232,10 @@ class Interpreter:
         branch = int(not _true(choice)) if step.kind == "If" else int(choice.numpy())
         known = 0 <= branch < len(step.graphs)
         return self.call(step.graphs[branch if known else -1], inputs[1:], node)
+
+    def _goes_on(self, condition: Held, loop: Node) -> bool:
+        self._trace().add(Node("While", (), [condition[0]], loop.origin, loop.device), [])
+        return _true(condition[1])
 
 
 def plan_is_function(note: Note) -> bool:

@@ -120,7 +120,7 @@ class Trace:
         self.time = 0
         self.keep: list[Any] = []  # objects that its tensors need alive
         self._known: dict[int, Value] = {}
-        self._elements = 0
+        self.elements = 0
         self._costly_seconds = self._last_op = 0.0
 
     def value(self, tensor: Any) -> Value:
@@ -143,8 +143,8 @@ class Trace:
         for tensor in tensors:
             value = Value(tensor, node)
             size = value.size
-            self._elements += size
-            if self._elements > _KEPT_ELEMENTS and size > _SMALL:
+            self.elements += size
+            if self.elements > _KEPT_ELEMENTS and size > _SMALL:
                 value.tensor = None
             node.outputs.append(value)
         self.nodes.append(node)
@@ -163,7 +163,7 @@ class Trace:
         before, self._last_op = self._last_op, time.process_time()
         if before and self.first_read and operation(node.kind).cost and node.outputs:
             self._costly_seconds += self._last_op - before
-            if self._costly_seconds > _SLOW_SECONDS or self._elements > _KEPT_ELEMENTS:
+            if self._costly_seconds > _SLOW_SECONDS or self.elements > _KEPT_ELEMENTS:
                 batches.too_slow(node.outputs[0].shape[0] if node.outputs[0].shape else 0)
 
     def note(self, note: Note) -> None:
@@ -196,7 +196,8 @@ def operation(kind: str) -> operations.Operation:
 @functools.cache
 def is_random(kind: str) -> bool:
     """Whether its one result is a random draw, and not a key or an algorithm to draw with."""
-    if not operation(kind).random or kind == "StatelessRandomGetAlg":
+    # Keras orders arrays with a stateless shuffle, whose seed would be taken for a frozen one.
+    if not operation(kind).random or kind in ("StatelessRandomGetAlg", "StatelessShuffle"):
         return False
     return len(probe_ops.op_definition(kind).output_arg) == 1
 

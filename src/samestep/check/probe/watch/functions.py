@@ -17,6 +17,7 @@ from samestep.check.probe.world import sizes
 from samestep.check.probe.world.pacing import Site
 from samestep.compat import probe_ops
 
+_MOST_SHAPES = 4
 _FILE_OPS = {"SaveV2", "RestoreV2"}
 _ITERATING = ITERATOR_READS | {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
@@ -119,7 +120,11 @@ def _call(
         return function.results[shapes]
     before = _snapshot(used)
     results = None
-    if function.whole and not call.traced and not function.iterates:
+    # A short last batch is always looked at. It is split unevenly, and may leave a replica empty.
+    short = shapes not in function.results and (
+        len(function.results) < _MOST_SHAPES or any(shape[:1] == (0,) for shape in shapes if shape)
+    )
+    if function.whole and not (call.traced or function.iterates or short):
         results = native() or []
         if site.training and _newly_non_finite(before):
             for var, tensor in before.items():  # take the step back, to watch it go wrong

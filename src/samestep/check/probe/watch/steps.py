@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from samestep.check.probe import hooks, places, state
-from samestep.check.probe.measure import non_finite, step, streams, tiles
+from samestep.check.probe.measure import non_finite, step, streams, tiles, trades
 from samestep.check.probe.trace.flow import Flow
 from samestep.check.probe.trace.record import Node, Note, Trace, Value, annotate, notes_of
 from samestep.check.probe.watch import checkpoints, metrics, optimizers, variables
@@ -99,6 +99,11 @@ def _examine(flow: Flow, call: Call | None) -> None:
     site.weights |= {entry.weight.index for entry in flow.entries}
     streams.record_flow(site, flow, call.learn(flow))
     non_finite.look(flow, call.number)
+    if not state.job.reference:
+        with state.measuring("non-finite"):
+            non_finite.look_at_empty_replicas(flow, site.number, call.number)
+        with state.measuring("split-dependent"):
+            trades.measure(flow, site)
     if call.traced:
         site.look_again = False
         step.measure(flow, site, call.number)
