@@ -26,7 +26,7 @@ def describe(evidence: Evidence, at: Callable[[Place | None], str]) -> tuple[lis
         if words := [word for result, word in _RESULTS.items() if result in results]:
             uneven = any(trade.uneven and trade.results for trade in trades)
             compared.append(
-                f"{name}: {', '.join(words)}, after {len(step.lanes)} replicas traded rows"
+                f"{name}: {', '.join(words)}, before and after the replicas traded rows"
                 + ", also of an uneven batch" * uneven
             )
         if reason := next((t.obstacle for t in trades if t.obstacle and not t.uneven), ""):

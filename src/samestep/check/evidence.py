@@ -224,9 +224,10 @@ class PartedCopies:
 
 @dataclass
 class Pick:
-    """One replica's part of a result, which the script took while it never used the others."""
+    """One replica's part of a result or a batch, which the script took without the others."""
 
     replica: int
+    replicas: int
     alone: bool  # no metric or reduction in the pass covers the other replicas
     place: Place | None
 
@@ -365,7 +366,8 @@ class EmptyMean:
     call: int
     op: str
     replica: int
-    combined: bool  # it reached a variable, or a result of all the replicas
+    combined: bool  # it reached a variable, or a reduction over the replicas
+    masked: bool  # the replica had rows, and a mask left none of them
     place: Place | None
 
 

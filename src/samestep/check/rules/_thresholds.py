@@ -10,8 +10,6 @@ HALF_ROUNDING = 2**-4
 # no learning rate is tuned more finely, so a smaller change of a gradient is only a warning.
 CLOSE = 0.05
 
-# A score is read to two or three digits, so a smaller change of one is not worth a warning.
-REPORTED_CHANGE = 0.01
 # Under 16 rows, a mean's standard error is over a quarter of the spread, and says too little.
 FEWEST_ROWS = 16
 

@@ -2,11 +2,12 @@
 
 `strategy.run` returns a part for each replica. `result.values[0]` and
 `strategy.experimental_local_results(result)[0]` are the whole batch on one device, and only a part
-of it on several.
+of it on several. The same goes for a batch from a distributed dataset.
 
 Limits: a part may be taken only to be shown. So it is an error only if that happens batch after
 batch, in a pass that updates no metric and reduces nothing. It is not reported in a training step,
-or if only some batches are treated so. Parts that are unpacked and then ignored are not seen.
+in a pass that runs once, or if only some batches are treated so. Parts that are unpacked and then
+ignored are not seen.
 """
 
 from collections.abc import Iterator
@@ -31,24 +32,20 @@ EXPLAINS = ("metric-reduce",)
 
 def check(evidence: Evidence) -> Iterator[Fault]:
     passes: dict[int, list[Step]] = {}
-    for step in evidence.steps:
-        if not step.training and len(step.lanes) > 1 and all(lane.rows for lane in step.lanes):
+    for step in evidence.evaluation:
+        if all(lane.rows for lane in step.lanes):
             passes.setdefault(step.site, []).append(step)
-    for site, steps in passes.items():
-        first, last = steps[0], steps[:2][-1]
-        in_a_row = first.lanes != last.lanes and not any(
-            first.time < step.time < last.time for step in evidence.training
-        )
+    for site, (first, *later) in passes.items():
         for pick in first.picks:
-            if all(pick in step.picks for step in steps):
-                rows = [lane.rows for lane in first.lanes]
+            if later and all(pick in step.picks for step in later):
+                trained = any(first.time < step.time < later[0].time for step in evidence.training)
                 yield Fault(
-                    severity(pick.alone and in_a_row),
+                    severity(pick.alone and first.lanes != later[0].lanes and not trained),
                     pick.place,
-                    "only one replica's results are kept",
-                    f"replica {pick.replica} had {rows[pick.replica]} of the batch's {sum(rows)} "
-                    "rows, and the results for the others were never used",
-                    "Join the parts with `strategy.gather(result, axis=0)`, or combine numbers "
-                    "with `strategy.reduce`.",
+                    "only one replica's part of each batch is kept",
+                    f"in {len(later) + 1} of {len(later) + 1} traced batches, the script took part "
+                    f"{pick.replica} of {pick.replicas} and never used the rest",
+                    "Give the whole batch to `strategy.run`. Join its results with "
+                    "`strategy.gather(result, axis=0)`, or combine numbers with `strategy.reduce`.",
                     site,
                 )

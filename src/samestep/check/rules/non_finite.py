@@ -38,12 +38,12 @@ def check(evidence: Evidence) -> Iterator[Fault]:
         yield Fault(
             severity(mean.combined),
             mean.place,
-            "a replica that gets no rows reports NaN",
-            f"in batch {mean.call + 1}, replica {mean.replica} had no rows, and its {mean.op} gave "
-            "NaN or infinity",
+            "a replica with no rows to average reports NaN",
+            f"in batch {mean.call + 1}, replica {mean.replica} had no rows"
+            f"{' left after a mask' * mean.masked}, and its {mean.op} gave NaN or infinity",
             "Give a metric the value of each row, or add up sums and counts and divide at the end.",
             mean.site,
-            cured=True,
+            cured=not mean.masked,
         )
 
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 
 from samestep.check.evidence import Difference, Evidence, Trade
 from samestep.check.rules import Fault, severity
-from samestep.check.rules._thresholds import CLOSE, REPORTED_CHANGE
+from samestep.check.rules._thresholds import CLOSE
 
 EXAMPLE = """
   strategy = tf.distribute.MirroredStrategy()
@@ -40,6 +40,8 @@ EXAMPLE = """
 """
 CURED_BY_RUN = True
 
+# A score is read to two or three digits, so a smaller change of one is not worth a warning.
+_REPORTED_CHANGE = 0.01
 _CONTEXT = "`tf.distribute.get_replica_context()`"
 _PAIRS = (
     "each row is compared only with the rows on its own replica",
@@ -68,7 +70,7 @@ def check(evidence: Evidence) -> Iterator[Fault]:
         cause = difference.cause
         if cause.place in counted or (trade.uneven and cause.kind == "mean"):
             continue  # `loss-scale` and `uneven-batch` say more
-        if not difference.trains and (cause.stock or difference.change < REPORTED_CHANGE):
+        if not difference.trains and (cause.stock or difference.change < _REPORTED_CHANGE):
             continue
         message, fix = {"pairs": _PAIRS, "positions": _POSITIONS}.get(cause.kind, _OTHER)
         large = difference.change > CLOSE or "gradient" not in trade.results

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 
 from samestep.check.evidence import Evidence, at_argument
 from samestep.check.rules import Fault
-from samestep.check.rules._thresholds import REPORTED_CHANGE
 
 EXAMPLE = """
   with tf.distribute.MirroredStrategy().scope():
@@ -50,7 +49,7 @@ def check(evidence: Evidence) -> Iterator[Fault]:
     for trade in evidence.trades:
         for difference in trade.differences if trade.site not in judged else ():
             cause = difference.cause
-            if cause.kind == "mean" and not cause.stock and difference.change > REPORTED_CHANGE:
+            if cause.kind == "mean" and not cause.stock:
                 yield Fault(
                     "warning",
                     cause.place,

@@ -119,9 +119,8 @@ class Runs:
 
     def _describe(self, node: Node, result: Value) -> Cause:
         flow, origin = self.flow, node.origin
-        stock = is_stock(node)
         place = origin.place if origin.line == origin.launch else origin.line
-        cause = Cause("other", node.kind, list(result.shape), place, stock)
+        cause = Cause("other", node.kind, list(result.shape), place, is_stock(node))
         rows = flow.batches[node.lane].rows if node.lane in flow.batches else math.inf
         total = sum(batch.rows for batch in flow.batches.values())
         data = [value for value in node.sources if flow.lanes_behind(value)]

@@ -11,16 +11,19 @@ from samestep.check.probe.watch import variables
 _ROUNDING = 2**-20  # replicas that run the same ops on the same numbers agree to the last bits
 
 
+def fills(flow: Flow, node: Node) -> bool:
+    """Whether it writes a variable. Gradients and batch norm's statistics have their own rules."""
+    if node.writes is None or node.origin.tags & {"batch norm", "optimizer"}:
+        return False
+    return not any(value.graded for value in node.sources[1:]) and node not in flow.updates
+
+
 def writes_from_rows(flow: Flow) -> dict[int, list[Node]]:
-    """By variable. Gradients and batch norm's statistics have rules of their own."""
+    """By variable."""
     found: dict[int, list[Node]] = {}
-    updates = set(flow.updates)
     for node in flow.nodes:
-        var, values = node.writes, node.sources[1:]
-        if var is None or node in updates or node.origin.tags & {"batch norm", "optimizer"}:
-            continue
-        if any(map(flow.lanes_behind, values)) and not any(value.graded for value in values):
-            found.setdefault(var.index, []).append(node)
+        if node.writes and fills(flow, node) and any(map(flow.lanes_behind, node.sources[1:])):
+            found.setdefault(node.writes.index, []).append(node)
     return found
 
 

@@ -9,6 +9,7 @@ from samestep.check.probe.trace.flow import Flow, upstream
 from samestep.check.probe.trace.record import Node, Value
 from samestep.check.probe.watch import arrays, variables
 
+_MOST_FOUND = 20
 _SINGULAR = {"Sqrt", "Rsqrt", "Log", "Log1p", "Pow", "Exp", "Acos", "Asin", "RealDiv", "Reciprocal"}
 
 
@@ -26,7 +27,7 @@ def look(flow: Flow, call: int) -> None:
     starts = [v for v in flow.targets if _badness(v)]
     if spoiled is not None:
         starts += [value for value in spoiled.sources if _badness(value)]
-    elif not starts or len(state.evidence.non_finite) >= 20:
+    elif not starts or len(state.evidence.non_finite) >= _MOST_FOUND:
         return
     value = _first_bad(starts[0]) if starts else None
     node = spoiled if value is None else value.node
@@ -54,20 +55,29 @@ def look(flow: Flow, call: int) -> None:
 
 
 def look_at_empty_replicas(flow: Flow, site: int, call: int) -> None:
-    """Finds a NaN in a metric or an output that comes from a replica with no rows."""
-    empty = [lane for lane, batch in flow.batches.items() if not batch.rows]
-    if not empty or len(flow.batches) < 2 or len(state.evidence.empty_means) >= 20:
+    """Finds a NaN in a metric or an output that comes from a replica with no rows to average."""
+    if state.evidence.replicas < 2 or len(state.evidence.empty_means) >= _MOST_FOUND:
         return
-    writes = [node for nodes in copies.writes_from_rows(flow).values() for node in nodes]
-    stored = [value for node in writes for value in node.sources[1:]]
+    if not any(_is_empty(value) for node in flow.nodes for value in node.outputs):
+        return
+    stored = [
+        value for node in flow.nodes if copies.fills(flow, node) for value in node.sources[1:]
+    ]
     reduced = [value for note in flow.notes("reduce") for value in note.values if value]
     for value in filter(_badness, [*stored, *reduced, *flow.trace.returned]):
         node = _first_bad(value).node
-        if node is not None and node.origin.replica in empty:
-            combined = value in stored or flow.covers_all_lanes([value])
-            found = EmptyMean(site, call, node.kind, node.lane, combined, node.origin.place)
+        if node is None or node.origin.replica is None or "backward" in node.origin.tags:
+            continue
+        if any(map(_is_empty, upstream(node.sources))):
+            combined = value in stored or value in reduced
+            masked = node.lane in flow.batches and flow.batches[node.lane].rows > 0
+            found = EmptyMean(site, call, node.kind, node.lane, combined, masked, node.origin.place)
             state.evidence.empty_means.append(found)
             return
+
+
+def _is_empty(value: Value) -> bool:
+    return value.shape[:1] == (0,) and value.dtype.is_floating
 
 
 def _first_table(batch: Value) -> Place | None:

@@ -70,7 +70,9 @@ def offer(value: Any, place: Place | None, depth: int = 2) -> list[Table]:
         return []
     if isinstance(value, dict):
         value = list(value.values())
-    if isinstance(value, list | tuple) and len(value) < _FEWEST_ROWS:
+    elif isinstance(value, tuple) and len(value) < _FEWEST_ROWS:
+        value = list(tuple.__iter__(value))  # `parts` would take its own iterator for a use
+    if isinstance(value, list) and len(value) < _FEWEST_ROWS:
         return [t for item in value for t in offer(item, place, depth - 1)] if depth else []
     if isinstance(value, list) and isinstance(value[0], int | float | np.ndarray | np.generic):
         small = len(value) * np.size(value[0]) < 2**20

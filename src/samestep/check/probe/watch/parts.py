@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from samestep.check.evidence import Pick
 from samestep.check.probe import hooks, places, state
 from samestep.check.probe.measure import picks
 from samestep.check.probe.watch import steps
@@ -22,12 +23,10 @@ class _Parts(tuple[Any, ...]):
     def __getitem__(self, index: Any) -> Any:
         parts = super().__getitem__(slice(None))
         _take(parts[index])
-        if isinstance(index, int) and places.caller():
-            replica = index % len(parts)
+        if isinstance(index, int) and (place := places.caller()):
+            pick = Pick(index % len(parts), len(parts), True, place)
             for tensors in zip(*map(tf.nest.flatten, parts), strict=False):
-                others = [tensor for lane, tensor in enumerate(tensors) if lane != replica]
-                details = {"replica": replica, "in_graph": not tf.executing_eagerly()}
-                steps.note("pick", [tensors[replica], *others], others=_keys(others), **details)
+                _record(pick, list(tensors))
         return parts[index]
 
 
@@ -47,6 +46,13 @@ def _watched(parts: tuple[Any, ...]) -> tuple[Any, ...]:
         return _Parts(parts)
     _take(parts)
     return parts
+
+
+def _record(pick: Pick, tensors: list[Any]) -> None:
+    kept = tensors.pop(pick.replica)
+    others, in_graph = _keys(tensors), not tf.executing_eagerly()
+    picks.picked[_keys([kept])[0]] = pick, others
+    steps.note("pick", [kept, *tensors], pick=pick, others=others, in_graph=in_graph)
 
 
 def _take(parts: Any) -> None:
