@@ -6,6 +6,7 @@ from check.scripts import assert_no_false_alarm, pairs
 from samestep.check import rules
 
 PAIRS = pairs()
+COMPARING = ["split-dependent", "copies-differ", "dropped-replica"]
 
 
 def test_every_rule_has_a_further_pair():
@@ -19,4 +20,5 @@ def test_pair(check, pair):
         report = check(pair.script(fixed=False))
         lines = {finding.line for finding in report.findings if finding.code == pair.code}
         assert lines & set(pair.faulty_lines()), report
-    assert_no_false_alarm(check(pair.script(fixed=True)), [pair.code])
+    codes = COMPARING if pair.code == "none" else [pair.code]
+    assert_no_false_alarm(check(pair.script(fixed=True)), codes)

@@ -108,6 +108,8 @@ class Runs:
 
     def _is_rounding(self, node: Node) -> bool:
         """Whether it only adds numbers that nearly cancel, or got the same inputs as before."""
+        if "backward" in node.origin.tags and node.outputs[0].dtype.size == 2:
+            return True  # a lane's sum in 16 bits can underflow, which `fp16-underflow` judges
         if node.kind in ("Add", "AddV2", "AddN", "Sub") and node.outputs[0].size == 1:
             return True
         sources = [value for value in node.sources if self.flow.lanes_behind(value)]
