@@ -28,7 +28,7 @@ EXAMPLE = """
       strategy.run(step, batch)
 """
 CURED_BY_RUN = True
-EXPLAINS = ("loss-scale", "clip-before-reduce", "split-dependent")
+EXPLAINS = ("loss-scale", "clip-before-reduce")
 
 
 def check(evidence: Evidence) -> Iterator[Fault]:

@@ -63,7 +63,13 @@ _OTHER = (
 def check(evidence: Evidence) -> Iterator[Fault]:
     counted = {divisor.place for step in evidence.steps for divisor in step.divisors}
     own_pipelines = any(stage.per_worker for stage in evidence.stages)
-    found = [(trade, each) for trade in evidence.trades for each in trade.differences]
+    # Copies of a model that train apart differ at their first weight. That is `no-reduce`.
+    apart = {
+        step.site
+        for step in evidence.training
+        if any(0 < descent.contributors < len(step.lanes) for descent in step.descents)
+    }
+    found = [(t, each) for t in evidence.trades if t.site not in apart for each in t.differences]
     # Of the findings on one line, the first is shown.
     found.sort(key=lambda pair: (not pair[1].trains, pair[1].result == "loss", -pair[1].change))
     for trade, difference in found:
