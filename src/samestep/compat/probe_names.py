@@ -280,6 +280,8 @@ TAGS: dict[str, list[str]] = {
         "keras.src.layers.normalization.batch_normalization",
         "tf_keras.src.layers.normalization.batch_normalization",
     ],
+    "moments": [_TF + "ops.nn_impl:moments"],
+    "normalise": [_TF + "ops.nn_impl:batch_normalization"],
     "dropout": [_TF + "ops.nn_ops:_dropout"],
     "crossentropy": [
         _TF + "ops.losses.losses_impl:log_loss",

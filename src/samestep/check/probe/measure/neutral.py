@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from samestep.check.probe.trace.flow import Flow, upstream
 from samestep.check.probe.trace.record import FUSED_BATCH_NORMS, SHUFFLES, Node, is_random
 
 _KINKS = {"ReluGrad", "Relu6Grad", "LeakyReluGrad", "MaxPoolGrad"}
@@ -54,17 +55,23 @@ def kink(node: Node, inputs: list[Any]) -> list[Any] | None:
     return [tf.cast(gradient * slope, inputs[0].dtype)]
 
 
-def takes_batch_statistics(node: Node) -> bool:
-    if node.kind in FUSED_BATCH_NORMS:
-        return bool(node.attr("is_training"))
-    tags = node.origin.tags
-    return node.kind in ("Mean", "Sum") and "batch norm" in tags and "backward" not in tags
+def batch_norms(flow: Flow) -> set[Node]:
+    """The ops that take batch norm's statistics: in Keras's layer, fused, or `tf.nn.moments`."""
+    forward = [node for node in flow.nodes if "backward" not in node.origin.tags]
+    found = {n for n in forward if n.kind in ("Mean", "Sum") and "batch norm" in n.origin.tags}
+    found |= {n for n in forward if n.kind in FUSED_BATCH_NORMS and n.attr("is_training")}
+    given = (value for n in forward if "normalise" in n.origin.tags for value in n.sources)
+    for value in upstream(given, lambda node: "moments" in node.origin.tags):
+        node = value.node
+        # Layer norm calls the same two functions, but not over the rows.
+        in_moments = node is not None and node.kind == "Mean" and "moments" in node.origin.tags
+        if node and in_moments and 0 in node.inputs[1].numpy():
+            found.add(node)
+    return found
 
 
-def batch_statistics(node: Node, inputs: list[Any], first: Node) -> list[Any] | None:
+def batch_statistics(node: Node, inputs: list[Any], first: Node) -> list[Any]:
     """Batch norm with the statistics that `first`, the same op in the first lane, once found."""
-    if not takes_batch_statistics(node):
-        return None
     if node.kind not in FUSED_BATCH_NORMS:
         return [first.outputs[0].tensor]
     seen = tf.cast(first.inputs[0].tensor, tf.float32)

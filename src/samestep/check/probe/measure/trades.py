@@ -90,7 +90,7 @@ def _compare(flow: Flow, trade: Trade) -> None:
 
 def _gradient(flow: Flow) -> _Result | None:
     """What reaches the optimizer. Batch norm's backward pass cannot be made blind to the lanes."""
-    if any(map(neutral.takes_batch_statistics, flow.nodes)):
+    if neutral.batch_norms(flow):
         return None
     applied = {chain.var.index: chain.applied for chain in chains.chains(flow)}
     summed = [v for v in applied.values() if v.graded.bit_count() == len(flow.batches)]
@@ -133,15 +133,13 @@ def _compare_results(flow: Flow, trade: Trade, results: list[_Result]) -> None:
     computed = set(values).difference(*columns)
     if any(operation(value.kind).effect == "python" for value in computed):
         raise _NotComparable("it calls Python, which must not run twice")
-    twins = causes.twins(flow, computed)
+    twins, batch_norms = causes.twins(flow, computed), neutral.batch_norms(flow)
     wanted, weights = list(filter(causes.is_numeric, values)), _weights(flow)
 
     def neutralise(node: Node, inputs: list[Any]) -> list[Any] | None:
-        return (
-            neutral.noise(node, inputs)
-            or neutral.clipping(node, inputs)
-            or neutral.batch_statistics(node, inputs, twins.get(node, [node])[0])
-        )
+        if node in batch_norms:
+            return neutral.batch_statistics(node, inputs, twins.get(node, [node])[0])
+        return neutral.noise(node, inputs) or neutral.clipping(node, inputs)
 
     def run(deal: _Deal) -> Run:
         given = {
