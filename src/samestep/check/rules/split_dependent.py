@@ -39,6 +39,7 @@ EXAMPLE = """
       run(batch)
 """
 CURED_BY_RUN = True
+EXPLAINS = ("loss-scale",)
 
 # A score is read to two or three digits, so a smaller change of one is not worth a warning.
 _REPORTED_CHANGE = 0.01

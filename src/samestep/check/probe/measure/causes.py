@@ -38,8 +38,8 @@ def distance(old: Any, new: Any, size: float = 0.0) -> float:
 
 def change(old: list[Any], new: list[Any], summed: bool) -> float:
     """0 if the lanes hold the same numbers between them as before, or perhaps the same sum."""
-    entries = (np.sort(np.concatenate([a.ravel() for a in side])) for side in (old, new))
-    found = distance(*entries)
+    before, after = (np.sort(np.concatenate([a.ravel() for a in side])) for side in (old, new))
+    found = distance(before, after)
     if summed and len({array.shape for array in old + new}) == 1:
         size = float(np.linalg.norm(np.abs(old).sum(0)))
         found = min(found, distance(np.sum(old, 0), np.sum(new, 0), size))

@@ -75,7 +75,7 @@ def measure(flow: Flow, site: Site, chains: list[Chain]) -> None:
         f"gradient{weights[0].index(chain.var)}": array.reshape(-1, *chain.var.fact.shape[1:]).sum(
             0
         )
-        if _is_sparse(flow, chain.var)
+        if flow.gathers_from(chain.var)
         else array
         for chain, array in zip(applied, arrays, strict=False)
     }
@@ -115,10 +115,6 @@ def _starting_values(
         for lane in weights
         for index, var in enumerate(lane)
     }
-
-
-def _is_sparse(flow: Flow, var: Var) -> bool:
-    return any(n.kind == "ResourceGather" and n.inputs[0].variable is var for n in flow.forward)
 
 
 def _compare(tiled: Tiled, own: dict[str, Any], shared: dict[str, Any]) -> None:

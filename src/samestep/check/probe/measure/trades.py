@@ -9,7 +9,7 @@ moves it further, the step counts on the order of its rows, and the trade proves
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -49,6 +49,7 @@ class _Result:
     kind: Literal["gradient", "loss", "variable", "output"]
     values: list[Value]
     variable: int | None = None
+    sparse: Container[Value] = ()  # gradients that have a row for each id in the batch
 
 
 def measure(flow: Flow, site: Site) -> None:
@@ -92,9 +93,17 @@ def _gradient(flow: Flow) -> _Result | None:
     """What reaches the optimizer. Batch norm's backward pass cannot be made blind to the lanes."""
     if neutral.batch_norms(flow):
         return None
-    applied = {chain.var.index: chain.applied for chain in chains.chains(flow)}
-    summed = [v for v in applied.values() if v.graded.bit_count() == len(flow.batches)]
-    return _Result("gradient", summed) if summed else None
+    summed = {
+        chain.var.index: chain
+        for chain in chains.chains(flow)
+        if chain.applied.graded.bit_count() == len(flow.batches)
+    }.values()
+    sparse = [
+        c.applied
+        for c in summed
+        if list(c.applied.shape) != c.var.fact.shape or flow.gathers_from(c.var)
+    ]
+    return _Result("gradient", [c.applied for c in summed], sparse=sparse) if summed else None
 
 
 def _reported(flow: Flow) -> list[_Result]:
@@ -214,15 +223,11 @@ def _change(result: _Result, before: Run, after: Run) -> float:
     old, new = (causes.arrays(result.values, run) for run in (before, after))
     if result.kind != "gradient":
         return causes.change(old, new, summed=result.kind != "output")
-    # A gradient for gathered rows comes in the order of the batch, so its entries are sorted.
-    in_order = [value.kind != "ConcatV2" for value in result.values]
-    flat = [
-        np.concatenate(
-            [a.ravel() if o else np.sort(a, None) for a, o in zip(side, in_order, strict=True)]
-        )
-        for side in (old, new)
-    ]
-    return causes.distance(*flat)
+    # A sparse gradient comes in the order of the batch, so its entries are sorted.
+    for index, value in enumerate(result.values):
+        if value in result.sparse:
+            old[index], new[index] = np.sort(old[index], None), np.sort(new[index], None)
+    return causes.distance(np.concatenate(old, None), np.concatenate(new, None))
 
 
 def _total(values: list[Value], run: Run) -> float | None:

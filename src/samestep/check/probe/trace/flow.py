@@ -134,6 +134,10 @@ class Flow:
         batch = self.batches.get(value.node.lane) if value.node else None
         return batch is not None and value.shape[:1] == (batch.rows,)
 
+    def gathers_from(self, var: Var) -> bool:
+        """Whether the step looks up rows of a variable, which makes its gradient sparse."""
+        return any(n.kind == "ResourceGather" and n.inputs[0].variable is var for n in self.forward)
+
     def is_weight(self, var: Var) -> bool:
         return var.weight or var in self.trace.differentiated
 
