@@ -28,12 +28,12 @@ def writes_from_rows(flow: Flow) -> dict[int, list[Node]]:
 
 
 def partial(flow: Flow) -> list[int]:
-    """The mirrored variables that some lanes' rows never reach."""
+    """The mirrored variables that only the first lane's rows reach."""
     return [
         index
         for index, writes in writes_from_rows(flow).items()
-        if (var := writes[0].writes) and var.fact.mirrored
-        if not flow.covers_all_lanes([value for node in writes for value in node.sources[1:]])
+        if (var := writes[0].writes) and var.fact.mirrored and len(flow.batches) > 1
+        if {lane for n in writes for v in n.sources[1:] for lane in flow.lanes_behind(v)} == {0}
     ]
 
 
@@ -42,7 +42,9 @@ def parted(flow: Flow) -> list[PartedCopies]:
     rows = {(batch.rows,) for batch in flow.batches.values()}
     read = {value.variable.index for value in flow.on_path if value.variable}
     for index, writes in writes_from_rows(flow).items():
-        handles = {node.writes: node.inputs[0] for node in writes if node.writes}
+        handles = {
+            n.writes: n.inputs[0] for n in flow.nodes if n.writes and n.writes.index == index
+        }
         var = next(iter(handles))
         # A metric is meant to keep a share on each replica, and an RNN a state for each row.
         on_read = var.source.synchronization == tf.VariableSynchronization.ON_READ

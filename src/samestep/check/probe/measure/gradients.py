@@ -84,6 +84,7 @@ def _descent(flow: Flow, notes: list[Note], chains: list[Chain], thorough: bool)
         counts = summed.shape[0], math.prod(summed.shape)
         descent.averaged = weight * counts[0] <= 4 * len(rows) and weight < 0.5
         own_mean = any(math.isclose(weight * count, 1, rel_tol=1e-3) for count in counts)
+        own_mean &= flow.in_strategy or counts[0] != sum(rows)  # towers may join their rows first
         descent.lane_means = own_mean and len(rows) > 1 and not chain.by_hand and bool(summed.mean)
     _contributors(descent, chains)
     descent.clips = _clips(chains, [factor.node for factor in unscales], descent)
