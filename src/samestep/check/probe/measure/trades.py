@@ -144,7 +144,8 @@ def _compare_results(flow: Flow, trade: Trade, results: list[_Result]) -> None:
         raise _NotComparable("it calls Python, which must not run twice")
     twins, batch_norms = causes.twins(flow, computed), neutral.batch_norms(flow)
     # An eager step's trace begins at its tape, and lacks what the first replica did before that.
-    in_replicas = (v.node for v in computed if v.node and v.node.origin.replica is not None)
+    local = (v for v in computed if not v.graded and not flow.covers_all_lanes([v]))
+    in_replicas = (v.node for v in local if v.node and v.node.origin.replica is not None)
     if any(node not in twins and "backward" not in node.origin.tags for node in in_replicas):
         raise _NotComparable("its replicas were not seen to run the same ops")
     wanted, weights = list(filter(causes.is_numeric, values)), _weights(flow)
