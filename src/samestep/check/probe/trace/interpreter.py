@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from samestep.check.probe.places import Origin
 from samestep.check.probe.trace.record import (
+    ITERATOR_READS,
     Node,
     Note,
     Trace,
@@ -218,10 +219,10 @@ class Interpreter:
             return self.call(step.graphs[0], inputs, node)
         if step.kind == "While":
             condition, body = step.graphs
-            fetches = any(s.kind.startswith("IteratorGetNext") for s in plan_of(body).walk())
+            fetches = any(s.kind in ITERATOR_READS for s in plan_of(body).walk())
             if fetches:
                 self._after_turn(fetches)  # what came before the loop is a pass of its own
-            while _true(self.call(condition, inputs, node)[0][1]):
+            while self._goes_on(self.call(condition, inputs, node)[0], node):
                 inputs = self.call(body, inputs, node)
                 if self._after_turn(fetches):
                     break
@@ -231,6 +232,10 @@ class Interpreter:
         branch = int(not _true(choice)) if step.kind == "If" else int(choice.numpy())
         known = 0 <= branch < len(step.graphs)
         return self.call(step.graphs[branch if known else -1], inputs[1:], node)
+
+    def _goes_on(self, condition: Held, loop: Node) -> bool:
+        self._trace().add(Node("While", (), [condition[0]], loop.origin, loop.device), [])
+        return _true(condition[1])
 
 
 def plan_is_function(note: Note) -> bool:
