@@ -123,6 +123,7 @@ STAGES = {
     "fit": FIT,
     "two phases": FIT
     + """
+model._training_state = None  # tf_keras's BackupAndRestore deletes it, and the next `fit` fails.
 model.layers[0].trainable = False
 model.compile(keras.optimizers.SGD({rate}, momentum=0.5), "mse")
 model.fit({data}, epochs={epochs} + 2, initial_epoch={epochs}, verbose=0)

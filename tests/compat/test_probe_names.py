@@ -49,6 +49,6 @@ def test_every_tag_names_code_that_exists(tag):
 
 
 def test_keras_2_gets_the_names_of_tf_keras(monkeypatch):
-    monkeypatch.setattr(probe_names, "keras_is_version_2", lambda: True)
+    monkeypatch.setattr(probe_names.versions, "keras_is_version_2", lambda: True)
     names = ["tensorflow.a:f", "keras.src.new:f", "tf_keras.src.old:f"]
     assert probe_names.applicable(names) == [names[0], names[2], "keras.src.old:f"]

@@ -215,4 +215,4 @@ def test_control_flow_of_tensorflow_1_is_right_and_spread(build):
         v1.enable_control_flow_v2()
     old = imported(graph).prune(["x:0", "scale:0"], "y:0")
     program = spreading.assert_as_on_one_device(lambda x: old(x, tf.constant(0.5, x.dtype)), [X])
-    assert program.plan.estimate(7).split == (build is not old_scan)  # Its TensorArray is whole.
+    assert program.plan.estimate(7).split == 1

@@ -55,8 +55,10 @@ def test_the_bytes_are_equal_on_any_count_and_across_a_resume(precision, tmp_pat
     ] * 2
 
 
-@pytest.mark.parametrize("parts", [{"virtual_devices": 4}, {"micro_batches": 4}])
-def test_it_equals_a_one_device_step_that_normalizes_each_slice_by_itself(parts):
+@pytest.mark.parametrize(
+    ("parts", "slices"), [({"virtual_devices": 4}, 4), ({"micro_batches": 4}, 1)]
+)
+def test_only_virtual_devices_normalize_each_slice_by_itself(parts, slices):
     x, y = jobs.rows(31)
     trainer = jobs.trainer(
         model=jobs.mlp(layers.BatchNormalization), global_batch_size=17, devices=3, **parts
@@ -69,7 +71,7 @@ def test_it_equals_a_one_device_step_that_normalizes_each_slice_by_itself(parts)
     trained = [w1, b1, gamma, beta, w2, b2]
     for batch in (slice(0, 17), slice(17, 31)):
         with tf.GradientTape() as tape:
-            hidden = [tf.tanh(part @ w1 + b1) for part in np.array_split(x[batch], 4)]
+            hidden = [tf.tanh(part @ w1 + b1) for part in np.array_split(x[batch], slices)]
             moments = [tf.nn.moments(part, 0) for part in hidden]
             normal = [
                 (h - m) / tf.sqrt(v + 1e-3) for h, (m, v) in zip(hidden, moments, strict=True)
@@ -142,5 +144,5 @@ def test_every_row_is_in_one_slice_and_no_slice_is_empty(rows, devices, parts, v
     assert (bounds[0], bounds[-1], len(bounds)) == (0, rows, placement.count + 1)
     assert min(np.diff(bounds)) >= 1
     assert {one.device for one in placement.slices} == set(range(placement.mesh.size))
-    ends = np.cumsum([len(part) for part in np.array_split(range(rows), min(parts, rows))])
-    assert set(ends) <= set(bounds)  # Parts do not depend on the number of devices.
+    runs = np.array_split(range(rows), min(parts if virtual else devices, rows))
+    assert set(np.cumsum([len(run) for run in runs])) <= set(bounds)

@@ -59,7 +59,8 @@ class Account:
         self.split = estimate.split
         notes = [
             Note("a gather", move.line, move.cause, move.bytes, 0, _WAYS_OUT["gather"])
-            for move in estimate.gathers
+            for i, move in enumerate(sorted(estimate.gathers, key=lambda move: -move.bytes))
+            if not i or move.bytes >= _LEAST_BYTES
         ]
         for work in estimate.work if program.placement.count > 1 else ():
             if not work.is_split and (share := work.flops / (estimate.flops or 1)) >= _LEAST_SHARE:
@@ -68,8 +69,7 @@ class Account:
                 notes.append(
                     Note(f"{work.node.op} runs whole", work.line, cause, 0, share, way_out)
                 )
-        notes.sort(key=lambda note: (note.share, note.bytes), reverse=True)
-        self.notes = [n for i, n in enumerate(notes) if not i or n.share or n.bytes >= _LEAST_BYTES]
+        self.notes = sorted(notes, key=lambda note: (note.share, note.bytes), reverse=True)
         counts, sizes = Counter[str](), dict[str, float]()
         for one in program.collectives:
             counts[one.op] += 1
