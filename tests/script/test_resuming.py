@@ -52,7 +52,9 @@ def assert_like_plain_python(run, ended, script):
     np.testing.assert_allclose(ended.result, run(script, folder="plain").result, rtol=1e-6)
 
 
-@pytest.mark.parametrize("seed", [3, 8, *(pytest.param(n, marks=slow) for n in range(100, 112))])
+@pytest.mark.parametrize(
+    "seed", [3, 8, *(pytest.param(n, marks=slow) for n in (33, *range(100, 112)))]
+)
 def test_scripts_of_random_parts_end_as_unbroken_ones(tmp_path, seed):
     story, problem = killed_scripts.trial(tmp_path, seed)
     assert problem is None, story

@@ -26,6 +26,7 @@ from samestep.script.resume.recordings import Recorded
 _TIME_FOR_CHECKPOINTS = 0.02  # As a share of the loop's.
 _LEAST_SECONDS = 5
 _MOST_EAGER_STEPS = 1000
+_MOST_ENTRIES_OF_A_COUNTER = 4096  # Or of a metric's variable.
 _OWN_CHECKPOINTS = "Save and restore it with a tf.train.CheckpointManager."
 _TABLE_WRITES = ("LookupTableInsertV2", "LookupTableRemoveV2")
 
@@ -46,6 +47,7 @@ class Loops:
         self._facts: weakref.WeakKeyDictionary[Function, _Facts] = weakref.WeakKeyDictionary()
         self._current: Loop | None = None
         self._eager_steps: list[dict[str, float]] = []  # That no log has yet.
+        self._between_jobs: dict[int, tf.Tensor] = {}  # What calls outside any loop have written.
 
     def call(self, call: Call) -> list[tf.Tensor] | None:
         keeper, function = self._keeper, call.function
@@ -80,6 +82,19 @@ class Loops:
         loop, self._current = self._current, None
         if loop is not None:
             loop.end()
+        self._record_counters()
+
+    def _record_counters(self) -> None:
+        """No checkpoint has those that only `evaluate` changes. Without them, a rerun would have
+        to repeat every `fit` whose weights were dropped.
+        """
+        written, self._between_jobs = self._between_jobs.values(), {}
+        self._keeper.variables.read(
+            handle
+            for handle in written
+            if not variables.of(handle).is_stale
+            and (copies.read(handle).shape.num_elements() or 0) <= _MOST_ENTRIES_OF_A_COUNTER
+        )
 
     def _call(self, call: Call, facts: _Facts, loop: "Loop | None") -> list[tf.Tensor] | None:
         keeper, function, key = self._keeper, call.function, None
@@ -114,6 +129,8 @@ class Loops:
         if key and outputs is not None:
             step = keeper.journal.steps + function.trains
             keeper.recordings.record(key, step, functools.partial(call.to_record, outputs))
+            if loop is None:
+                self._between_jobs.update((id(handle), handle) for handle in call.written)
         if trained:
             trained.stepped(call, outputs)
         return outputs
