@@ -1,6 +1,6 @@
 """Random steps against TensorFlow on one device: `python benchmarks/fuzz.py [COUNT [FIRST_SEED]]`.
 
-Each step that is wrong, crashes or is fails the first-call check is shrunk and printed.
+Each step that is wrong, crashes or fails the first-call check is shrunk and printed.
 A step that TensorFlow itself cannot run is not counted.
 """
 
@@ -25,8 +25,8 @@ def main(count=2000, first=0):
         kind, detail = fuzzing.outcome(step := fuzzing.generate(seed))
         if kind in ("wrong", "crashed", "false alarm"):
             print(f"seed {seed}, {fuzzing.report(step, kind)}", flush=True)
-        elif kind == "one device":
-            print(f"seed {seed} is left on one device: {detail}", flush=True)
+        elif kind in ("one device", "undefined"):
+            print(f"seed {seed}, {kind}: {detail}", flush=True)
         if kind != "invalid":
             tally[kind] += 1
             checked += detail == "the same"

@@ -7,6 +7,7 @@ few times by TensorFlow on one device, and by the engine. A step that fails is s
 import contextlib
 import dataclasses
 import random
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 from unittest import mock
@@ -275,7 +276,10 @@ def _calls(step, s, call):
 
 @mock.patch.multiple(sharding, LEAST_ENTRIES=1, _ALIGNED_ENTRIES=1)  # Its weights are small.
 def outcome(step):
-    """Gives "spread", "one device", "wrong", "crashed", "false alarm" or "invalid", and why."""
+    """Gives "spread", "one device", "wrong", "crashed", "false alarm" or "invalid", and why.
+
+    Or "undefined", if it differs from TensorFlow only where that has no one answer itself.
+    """
     s = State()
     try:
         concrete = _function(step, s)
@@ -318,16 +322,47 @@ def outcome(step):
     except Exception as error:
         return "crashed", repr(error)
     if own_ending != ending or len(actual) != len(expected):
-        return (
-            "wrong",
-            f"TensorFlow {ending} {len(expected)} values, and it {own_ending} {len(actual)}",
-        )
-    for i, (a, b) in enumerate(zip(actual, expected, strict=True)):
-        if np.shape(a) != np.shape(b) or not np.allclose(a, b, 1e-9, 1e-9, equal_nan=True):
-            return "wrong", f"value {i} is {a}, and not {b}"
+        why = f"TensorFlow {ending} {len(expected)} values, and it {own_ending} {len(actual)}"
+        other, other_ending = _without_grappler(step)
+        if (other_ending, len(other)) == (own_ending, len(actual)) and not _unlike(actual, other):
+            return "undefined", f"{why}, as TensorFlow does without Grappler"
+        return "wrong", why
+    if unlike := _unlike(actual, expected):
+        why = f"value {unlike[0]} is {actual[unlike[0]]}, and not {expected[unlike[0]]}"
+        if ending == "raised" and {i - len(actual) for i in unlike} <= _racing(step):
+            return "undefined", f"{why}, after an error that races with a branch's assignment"
+        return "wrong", why
     if verdicts and (verdicts[0].kind == "different" or "itself failed" in verdicts[0].reason):
         return "false alarm", verdicts[0].reason
     return ("one device", alone[0]) if alone else ("spread", verdicts[0].kind if verdicts else "")
+
+
+def _unlike(actual, expected):
+    return [
+        i
+        for i, (a, b) in enumerate(zip(actual, expected, strict=True))
+        if np.shape(a) != np.shape(b) or not np.allclose(a, b, 1e-9, 1e-9, equal_nan=True)
+    ]
+
+
+def _without_grappler(step):
+    """Grappler may delete an operation that would have failed."""
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        concrete = _function(step, s := State())
+        return _calls(step, s, lambda arguments: concrete(*arguments))
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+def _racing(step):
+    """The variables that a branch or a loop assigns, by their places from the end of the state.
+
+    TensorFlow may begin such an assignment before an operation that precedes the branch fails.
+    """
+    places = {"average": -4, "scatter": -4, "decay": -3, "total": -3, "count": -2, "generator": -1}
+    inner = repr([one.blocks for one in (*step.statements, *step.afterwards)])
+    return {place for name, place in places.items() if re.search(rf"(\[|, ){name}:", inner)}
 
 
 def _smaller(statements) -> Iterator[tuple[Statement, ...]]:
