@@ -14,6 +14,7 @@ from pathlib import Path
 
 import forked_scripts
 import numpy as np
+import verified_scripts
 
 SCRIPT = """\
 import json, os, sys
@@ -232,9 +233,9 @@ def main():
                 else f", and the weights are WRONG {ended.stderr[-300:] * bool(ended.code)}"
             )
             if arguments.verify:
-                words, off = ("verify", "--devices", 3, "train.py"), {"SAMESTEP_VERIFY": "0"}
-                code = forked_scripts.run(Path(folder), planted(name), *words, environment=off).code
-                refused, how = refused + (code == 1), f"{how}; verify exits with {code}"
+                found = verified_scripts.verify(Path(folder, "train.py"), devices=3)
+                refused += found.exit_code == 1
+                how += f"; verify exits with {found.exit_code}. {found.sentence} {found.output}"
             print(f"{name}: {how}", flush=True)
     print(f"{caught} of {len(arguments.names)} were caught, and ended with plain Python's weights")
     if arguments.verify:
