@@ -191,16 +191,6 @@ class Descent:
 
 
 @dataclass
-class Divisor:
-    """A count that each lane takes from its own rows and divides its loss by."""
-
-    place: Place | None
-    stock: bool
-    counts: list[float]
-    error: float  # of the gradient, against dividing by the mean count
-
-
-@dataclass
 class Entry:
     """The values that meet a model's first weight."""
 
@@ -273,11 +263,8 @@ class Step:
     axes: list[Axis] = field(default_factory=list)
     bad_labels: list[BadLabels] = field(default_factory=list)
     bounded_outputs: list[BoundedOutput] = field(default_factory=list)
-    schedule_counters: list[int] = field(
-        default_factory=list
-    )  # at 0, and the update depends on them
+    schedule_counters: list[int] = field(default_factory=list)  # at 0, and the update needs them
     descents: list[Descent] = field(default_factory=list)
-    divisors: list[Divisor] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
 
 
@@ -328,6 +315,7 @@ class Cause:
     place: Place | None
     stock: bool
     seen_at: Place | None = None  # of the op, if `place` is where its positions were made
+    counts: list[float] = field(default_factory=list)  # that each lane divides its own loss by
 
 
 @dataclass

@@ -6,7 +6,8 @@ large, and dividing a Keras 3 loss by N again makes it N times too small. Dividi
 own token count gives short sentences more weight than long ones.
 
 The step is recomputed on one device and on N, from the same weights and on repeats of the same
-rows, and the gradients that reach the optimizer are compared, as a whole and for each weight.
+rows, and the gradients that reach the optimizer are compared, as a whole and for each weight. A
+replica's own count shows when the replicas trade rows, as under `split-dependent`.
 
 Limits: a loss that is a plain sum, with no division at all, is taken as meant. Where a script fixes
 its own list of devices, only a sum of per-device means is found.
@@ -15,7 +16,7 @@ its own list of devices, only a sum of per-device means is found.
 import math
 from collections.abc import Iterator
 
-from samestep.check.evidence import Descent, Evidence, Step, WeightGradient
+from samestep.check.evidence import Descent, Evidence, Step, Trade, WeightGradient
 from samestep.check.rules import Fault, severity
 from samestep.check.rules._thresholds import CLOSE, FLOAT32_ROUNDING, HALF_ROUNDING
 
@@ -43,7 +44,8 @@ def check(evidence: Evidence) -> Iterator[Fault]:
         step = next((step for step in steps if step.updated and step.descents), None)
         if step is not None and len(step.lanes) > 1:
             yield from _scale(evidence, step)
-            yield from _counts(steps)
+    for trade in evidence.trades:
+        yield from _counts(trade)
 
 
 def _scale(evidence: Evidence, step: Step) -> Iterator[Fault]:
@@ -149,18 +151,18 @@ def _too_large(step: Step, descent: Descent, lanes: int, measured: str) -> Fault
     )
 
 
-def _counts(steps: list[Step]) -> Iterator[Fault]:
-    divisors = [divisor for step in steps for divisor in step.divisors]
-    if divisors:
-        worst = max(divisors, key=lambda divisor: divisor.error)
-        yield Fault(
-            severity(worst.error > FLOAT32_ROUNDING and not worst.stock),
-            worst.place,
-            "each replica divides its loss by its own count",
-            f"in one step the replicas divided by {' and '.join(f'{n:g}' for n in worst.counts)}, "
-            f"which moved the gradient by {worst.error:.1%}",
-            "Divide by the count of the whole batch: "
-            '`tf.distribute.get_replica_context().all_reduce("SUM", count)`. In `fit`, that takes '
-            "a `train_step` or `compute_loss` of your own.",
-            steps[0].site,
-        )
+def _counts(trade: Trade) -> Iterator[Fault]:
+    for difference in trade.differences:
+        if difference.trains and (cause := difference.cause).counts:
+            counts = " and ".join(f"{count:g}" for count in cause.counts)
+            yield Fault(
+                severity(not cause.stock),
+                cause.place,
+                "each replica divides its loss by its own count",
+                f"in one step the replicas divided by {counts}, and the {difference.result} moved "
+                f"by {difference.change:.1%} when they traded rows",
+                "Divide by the count of the whole batch: "
+                '`tf.distribute.get_replica_context().all_reduce("SUM", count)`. In `fit`, that '
+                "takes a `train_step` or `compute_loss` of your own.",
+                trade.site,
+            )

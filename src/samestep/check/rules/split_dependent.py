@@ -62,7 +62,6 @@ _OTHER = (
 
 
 def check(evidence: Evidence) -> Iterator[Fault]:
-    counted = {divisor.place for step in evidence.steps for divisor in step.divisors}
     own_pipelines = any(stage.per_worker for stage in evidence.stages)
     # Copies of a model that train apart differ at their first weight. That is `no-reduce`.
     apart = {
@@ -75,7 +74,7 @@ def check(evidence: Evidence) -> Iterator[Fault]:
     found.sort(key=lambda pair: (not pair[1].trains, pair[1].result == "loss", -pair[1].change))
     for trade, difference in found:
         cause = difference.cause
-        if cause.place in counted or (trade.uneven and cause.kind == "mean"):
+        if (difference.trains and cause.counts) or (trade.uneven and cause.kind == "mean"):
             continue  # `loss-scale` and `uneven-batch` say more
         if not difference.trains and (cause.stock or difference.change < _REPORTED_CHANGE):
             continue

@@ -145,4 +145,14 @@ class Runs:
                 cause.kind = "pairs"
         elif node.kind == "Mean" or (node.kind in DIVISIONS and len(data) == 1):
             cause.kind = "mean"
+        if result.weighted and result.size == 1:
+            counts = [_count(twin) for twin in self.twins.get(node, [])]
+            cause.counts = [count for count in counts if count is not None]
         return cause
+
+
+def _count(node: Node) -> float | None:
+    """What a mean or a division divides by, if no weight has a part in that."""
+    if node.kind in DIVISIONS and not node.inputs[1].weighted:
+        return float(node.inputs[1].floats().item())
+    return float(node.inputs[0].size) if node.kind == "Mean" else None

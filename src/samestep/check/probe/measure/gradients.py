@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from samestep.check.evidence import Clip, Descent, Divisor
+from samestep.check.evidence import Clip, Descent
 from samestep.check.probe import state
 from samestep.check.probe.measure.chains import DIVISIONS, Chain, Factor, reduction
 from samestep.check.probe.measure.replay import replay
@@ -181,46 +181,3 @@ def _underflow(flow: Flow, descent: Descent, note: Note, gradients: list[Value])
             error = float(np.linalg.norm(got - true) / np.linalg.norm(true))
             if min(lost, error) > min(descent.lost, descent.lost_error):
                 descent.lost, descent.lost_error, descent.lost_weight = lost, error, owner[0].index
-
-
-def divisors(flow: Flow) -> list[Divisor]:
-    """Divisions of the loss by a count that each lane takes from the content of its own rows."""
-    found: dict[object, dict[int, tuple[Node, float]]] = {}
-    for node in flow.forward:
-        if not node.outputs or not node.outputs[0].weighted or node.outputs[0].size != 1:
-            continue
-        count = None
-        if node.kind in DIVISIONS and not node.inputs[1].weighted:
-            count = node.inputs[1].floats().item()
-        elif node.kind == "Mean":
-            count = float(node.inputs[0].size)
-        if count is not None and node.outputs[0].origins:
-            found.setdefault((node.origin.line, node.kind), {}).setdefault(node.lane, (node, count))
-    if len({batch.rows for batch in flow.batches.values()}) != 1:
-        return []
-    measured = []
-    for lanes in found.values():
-        counts = [count for _, count in lanes.values()]
-        if len(lanes) == len(flow.batches) and max(counts) > 1.001 * min(counts) >= 0:
-            node = next(iter(lanes.values()))[0]
-            error = _reweighted(flow, lanes)
-            measured.append(Divisor(node.origin.place, is_stock(node), counts, error))
-    return measured
-
-
-def _reweighted(flow: Flow, lanes: dict[int, tuple[Node, float]]) -> float:
-    """How far the sum of the lanes' gradients is from one that weighs them by their counts."""
-    mean = np.mean([count for _, count in lanes.values()])
-    got = wanted = 0.0
-    for note in flow.gradients:
-        lane = max(target.lanes for target in targets(note)).bit_length() - 1
-        lane = lane if note.origin.replica is None else note.origin.replica
-        pairs = zip(note.details["of"], results(note), strict=True)
-        dense = [
-            v.floats().ravel() for of, v in pairs if of and v and list(v.shape) == of[0].fact.shape
-        ]
-        if dense and lane in lanes:
-            gradient = np.concatenate(dense)
-            if np.shape(got) in ((), gradient.shape):
-                got, wanted = got + gradient, wanted + gradient * lanes[lane][1] / mean
-    return float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1))

@@ -71,7 +71,6 @@ def measure(flow: Flow, site: Site, call: int) -> None:
             step.schedule_counters = _schedule_counters(flow)
     with state.measuring(*_GRADIENT_RULES, "scale-mismatch", "fp16-underflow"):
         step.descents = gradients.descents(flow, found, thorough=not site.updates or call >= 16)
-        step.divisors = gradients.divisors(flow) if found and len(step.lanes) > 1 else []
 
 
 def _indices(found: Any) -> list[int]:

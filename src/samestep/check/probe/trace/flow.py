@@ -1,5 +1,7 @@
 """Finds the parts of a step in its trace: the batch, the lanes, the loss and the gradients."""
 
+import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -17,54 +19,13 @@ from samestep.check.probe.trace.record import (
     operation,
 )
 from samestep.check.probe.watch.variables import Var
+from samestep.compat import probe_ops
 
-# Which inputs of an op carry values. The others say only what shape the result has.
-_CARRIERS: dict[str, slice] = {
-    **dict.fromkeys(
-        ("Range", "BroadcastGradientArgs", "VarIsInitializedOp", "ConcatOffset"), slice(0)
-    ),
-    **dict.fromkeys(
-        [
-            "Reshape",
-            "Transpose",
-            "Sum",
-            "Mean",
-            "Max",
-            "Min",
-            "Prod",
-            "All",
-            "Any",
-            "ArgMax",
-            "ArgMin",
-            "ExpandDims",
-            "Tile",
-            "Slice",
-            "Pad",
-            "PadV2",
-            "MirrorPad",
-            "StridedSlice",
-            "BroadcastTo",
-            "SplitV",
-            "ReverseV2",
-            "Cumsum",
-            "OneHot",
-            "ResizeBilinear",
-            "ResizeNearestNeighbor",
-            "SpaceToBatchND",
-            "BatchToSpaceND",
-            "TensorListFromTensor",
-            "TensorListGetItem",
-            "TensorListStack",
-            "TensorListPopBack",
-        ],
-        slice(1),
-    ),
-    **dict.fromkeys(("Split", "Fill", "Conv2DBackpropInput", "AvgPoolGrad"), slice(1, None)),
-    **dict.fromkeys(("ConcatV2", "GatherV2", "UnsortedSegmentSum"), slice(-1)),
-    "Conv2DBackpropFilter": slice(0, None, 2),
-    "TensorListSetItem": slice(0, None, 2),
-    "StridedSliceGrad": slice(4, None),
-}
+# An op's inputs of these names carry no values. They say only what shape the result has.
+_OF_SHAPES = re.compile(
+    r"\w*(shape|sizes?|splits|dims?|axis|paddings)|perm|reduction_indices|dimension|multiples|crops"
+    r"|begin|end|strides|start|limit|depth|(on|off)_value|index|num_segments|s[01]"
+)
 _WITHOUT_CARRIERS = ("shape", "filled", "empty", "query")  # roles in the table of operations
 _FEEDS = ITERATOR_READS | {"Unstage", "QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2"}
 _SELECTIONS = {"StridedSlice", "Slice", "Split", "SplitV", "GatherV2"}
@@ -157,8 +118,8 @@ class Flow:
                 if value.node is None and value not in self._order:
                     self._start(value)
             blind = _draws(node) or operation(node.kind).role in _WITHOUT_CARRIERS
-            carriers = slice(0) if blind else _CARRIERS.get(node.kind, slice(None))
-            node.sources = node.inputs[carriers]
+            blind |= node.kind == "VarIsInitializedOp"
+            node.sources = [] if blind else _carriers(node)
             if (var := node.writes) is not None:
                 node.outputs = node.outputs or [Value(None, node)]
                 if var not in self.trace.differentiated:
@@ -344,6 +305,19 @@ def unshaped(value: Value) -> Value:
     while value.node is not None and value.kind in RESHAPES:
         value = value.node.inputs[0]
     return value
+
+
+def _carriers(node: Node) -> list[Value]:
+    shapes = _shape_inputs(node.kind, len(node.inputs))
+    return [value for i, value in enumerate(node.inputs) if i not in shapes]
+
+
+@functools.cache
+def _shape_inputs(kind: str, count: int) -> set[int]:
+    """The first of an op's arguments may be a list, so the others are counted from the end."""
+    arguments = getattr(probe_ops.op_definition(kind), "input_arg", [])
+    first = count - len(arguments)
+    return {first + i for i, one in enumerate(arguments) if _OF_SHAPES.fullmatch(one.name)}
 
 
 def _draws(node: Node) -> bool:
