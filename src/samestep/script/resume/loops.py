@@ -25,7 +25,6 @@ from samestep.script.resume.recordings import Recorded
 
 _TIME_FOR_CHECKPOINTS = 0.02  # As a share of the loop's.
 _LEAST_SECONDS = 5
-_MOST_EAGER_STEPS = 1000
 _MOST_ENTRIES_OF_A_COUNTER = 4096  # Or of a metric's variable.
 _OWN_CHECKPOINTS = "Save and restore it with a tf.train.CheckpointManager."
 _TABLE_WRITES = ("LookupTableInsertV2", "LookupTableRemoveV2")
@@ -46,7 +45,7 @@ class Loops:
         self._keeper = keeper
         self._facts: weakref.WeakKeyDictionary[Function, _Facts] = weakref.WeakKeyDictionary()
         self._current: Loop | None = None
-        self._eager_steps: list[dict[str, float]] = []  # That no log has yet.
+        self._eager_losses: list[float | None] = []  # Of the steps that no log has yet.
         self._between_jobs: dict[int, tf.Tensor] = {}  # What calls outside any loop have written.
 
     def call(self, call: Call) -> list[tf.Tensor] | None:
@@ -66,12 +65,12 @@ class Loops:
 
     def note_eager_step(self, loss: tf.Tensor | None) -> None:
         """Such a step is computed in every run. It is logged with the next one that is replayed."""
-        self._eager_steps.append({} if loss is None else {"loss": float(loss)})
-        del self._eager_steps[:-_MOST_EAGER_STEPS]
+        self._eager_losses.append(None if loss is None else float(loss))
 
     def _log_eager_steps(self) -> None:
-        while self._eager_steps:
-            self._keeper.journal.step(self._eager_steps.pop(0))
+        losses, self._eager_losses = self._eager_losses, []
+        for loss in losses:
+            self._keeper.journal.step({} if loss is None else {"loss": loss})
 
     def close(self) -> None:
         if self._current and self._current.is_training:
@@ -115,7 +114,7 @@ class Loops:
             keeper.variables.leave_out(call.run, call.arguments, call.read, call.written, key)
             call.arguments = []  # They have been put by, and are not to stay in memory.
             if trained:
-                self._eager_steps.clear()
+                self._eager_losses.clear()
                 trained.follow(found)
             return found.tensors()
         if trained:
