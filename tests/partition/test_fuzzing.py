@@ -15,6 +15,17 @@ def test_a_random_step(seed):
 
 
 @pytest.mark.slow
+def test_where_tensorflow_has_no_one_answer():
+    one = fuzzing.Statement
+    grows, decays = one("loop", 0, ((one("embed", 3),),)), ((one("decay", 4),), (), ())
+    statements = grows, one("numerics", 2), one("case", 0, decays)
+    race = fuzzing.Step(statements, (), False, False, (7,), 2, 1, False, 1)
+    reshapes = one("loop", 3, ((one("eight rows", 1),),))
+    deleted = fuzzing.Step((), (reshapes,), False, False, (12,), 3, 1, False, 1000)
+    assert [fuzzing.outcome(step)[0] for step in (race, deleted)] == ["undefined"] * 2
+
+
+@pytest.mark.slow
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
     def forgetting(record, function):
         settle(record, function)
