@@ -101,9 +101,10 @@ def test_a_recipes_step(name, monkeypatch):
     with pytest.raises(CompiledError) as caught:
         trainer.fit(data, verbose=False)
     assert not out_of_order(caught.value.args[0])
-    # What all replicas compute must round alike on all, so only a slice's own work goes to XLA.
+    # What all replicas compute must round alike on all, so XLA does not choose its clusters.
     marked = [node for node in jobs.nodes(trainer) if "_XlaCompile" in node.attrs]
-    assert {type(node.tag) for node in marked} == (set() if name == "virtual" else {Slice})
+    assert bool(marked) == (name != "virtual")
+    assert all(isinstance(node.tag, Slice) or not node.is_stateful for node in marked)
 
 
 def test_collectives_that_do_not_wait_for_each_other_are_noticed():

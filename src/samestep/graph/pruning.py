@@ -1,10 +1,16 @@
 """Removing the nodes, loop variables and branch results that nothing needs."""
 
+from collections.abc import Iterable
+
 from samestep.graph.nodes import Function, Node, Value
 
 
-def prune(function: Function) -> None:
-    """Keep what leads to an output, or has an effect."""
+def prune(function: Function, also: Iterable[Node | Value] = ()) -> None:
+    _keep(function, needed(function, also))
+
+
+def needed(function: Function, also: Iterable[Node | Value] = ()) -> set[Node | Value]:
+    """What leads to an output or to one of `also`, or has an effect."""
     # A loop variable is alive as a whole: its start, its value in both functions, and its result.
     tied: dict[Value, list[Value]] = {}
     for node in function.walk():
@@ -18,7 +24,7 @@ def prune(function: Function) -> None:
             tied.update((v, [f.outputs[v.index] for f in node.functions]) for v in node.outputs)
 
     live: set[Node | Value] = set()
-    pending: list[Node | Value] = [*function.outputs, *(n for n in function.nodes if n.has_effect)]
+    pending = [*also, *function.outputs, *(node for node in function.nodes if node.has_effect)]
     while pending:
         item = pending.pop()
         if item in live:
@@ -31,7 +37,7 @@ def prune(function: Function) -> None:
         pending += item.after
         pending += item.functions[0].outputs if item.op == "While" else item.inputs
         pending += (node for inner in item.functions for node in inner.nodes if node.has_effect)
-    _keep(function, live)
+    return live
 
 
 def _keep(function: Function, live: set[Node | Value]) -> None:

@@ -120,7 +120,7 @@ class Executable:
     ) -> str:
         """Like operations that run apart for XLA share a function, which is compiled once."""
         inputs, outputs = [*inner.inputs, *free], [*inner.outputs, *passed_on]
-        if "_XlaMustCompile" not in node.attrs:
+        if "_XlaMustCompile" not in node.attrs or inner.nodes[1:]:
             return self._define(inner, inputs, outputs, apart=node.op == CALL)
         (own,) = inner.nodes
         key = own.op, own.device, *((k, v.SerializeToString()) for k, v in own.attrs.items())

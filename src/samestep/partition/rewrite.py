@@ -8,10 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.graph.nodes import Function, Node, Value
-from samestep.graph.pruning import prune
 from samestep.graph.verifying import verify
 from samestep.partition.collectives import exchanges
-from samestep.partition.lower import emitting, loops
+from samestep.partition.lower import compiling, emitting, loops
 from samestep.partition.lower.scope import HOST, Lowering, Scope
 from samestep.partition.placement import Placement
 from samestep.partition.plan import gathering, order, stages
@@ -107,10 +106,12 @@ def lower(
             scope.keep(value, place, target.add_input(value.dtype, shape))
     emitting.write(scope, source)
     target.outputs = [scope.tensor(value, 0) for value in source.outputs]
-    prune(target)
+    compiling.prune_and_cut_out_updates(target, lowering.twins)
     loops.finish_each_turn_first(target)
     plan.unused = _unused(source, lowering, set(target.walk()))
     exchanges.lower(target, placement, bucket_bytes)
+    if lowering.twins:
+        compiling.cluster_the_rest(target, xla)
     return target
 
 

@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from samestep.graph.building import attribute
 from samestep.graph.nodes import JOIN, Exchange, Function, Node, Slice
-from samestep.partition.lower import instances, loops, moves
+from samestep.partition.lower import compiling, instances, loops, moves
 from samestep.partition.lower.scope import Place, Scope
 from samestep.partition.plan import stages
+from samestep.partition.shapes.facts import REPLICATED
 from samestep.passes import inner_batches, markers
 
 
@@ -42,6 +43,20 @@ def _write_nodes(scope: Scope, nodes: Sequence[Node]) -> None:
         elif node.op != "_Known":
             for place in scope.places(scope.record.decisions[node].runs):
                 _operation(scope, node, place)
+        if len(scope.devices) > 1 or scope.placement.mesh.workers.count > 1:
+            _note_twins(scope, node)
+
+
+def _note_twins(scope: Scope, node: Node) -> None:
+    def suits(leaf: Node) -> bool:
+        if leaf.op in ("_Known", "_Same"):
+            return True
+        is_shared = scope.record.decisions[leaf].runs == REPLICATED and not leaf.device
+        return is_shared and scope.lowering.xla(leaf) and compiling.is_simple(leaf)
+
+    if node in scope.copies and node.op != "While" and all(map(suits, node.leaves())):
+        own = [[new for at, new in scope.copies[node] if at == d] for d in scope.devices]
+        scope.lowering.twins += zip(*own, strict=True)
 
 
 def _move(scope: Scope, node: Node) -> None:

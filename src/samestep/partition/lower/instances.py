@@ -10,6 +10,7 @@ from samestep.compat import runtime
 from samestep.graph.building import Builder, attribute
 from samestep.graph.nodes import Node, Slice, Value
 from samestep.partition import sharding
+from samestep.partition.lower import compiling
 from samestep.partition.lower.scope import Length, Place, Scope, device_of
 from samestep.partition.plan.decisions import Decision
 from samestep.partition.shapes.contents import entries
@@ -118,10 +119,9 @@ def _copy(
     elif node.xla and _needs_xla(node, mesh.on_gpus):
         builder.run_apart(new)
         new.attrs["_XlaMustCompile"] = attribute(True)
-    # XLA makes other floats of the same random bits, so it is not left to choose those. Nor does it
-    # get what all replicas compute: it could fuse that differently on each, and round them apart.
+    # XLA makes other floats of the same random bits, so it is not left to choose those.
     elif scope.lowering.xla(node) and not node.operation.random and is_own:
-        new.attrs |= {"_XlaCompile": attribute(True), "_XlaScope": attribute("samestep")}
+        new.attrs |= compiling.CLUSTERED
     return new
 
 

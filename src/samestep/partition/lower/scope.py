@@ -29,6 +29,7 @@ class Lowering:
     bounds: Value  # The vector of `plan.bounds`, which the caller passes.
     xla: Callable[[Node], bool]
     tensors: dict[Value, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    twins: list[tuple[Node, ...]] = field(default_factory=list)  # See `compiling`.
 
     @functools.cached_property
     def positions(self) -> dict[Node | None, int]:
