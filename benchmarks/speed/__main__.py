@@ -3,7 +3,9 @@
     pip install ".[benchmarks]" && python benchmarks/speed
 
 For each workload and layout, every contender starts in fresh processes and trains an untimed epoch.
-Then they take turns, an epoch each, so that a change in the machine's speed meets all alike.
+Then they take turns, an epoch each, so that a change in the machine's speed meets all alike. A ratio
+is the geometric mean of the rounds' own, and is printed with its 95% interval. A contender leaves
+the race once that is within 0.05, or after --rounds.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import math
 import os
 import signal
 import socket
@@ -24,6 +27,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Listener
 from pathlib import Path
 
+from scipy import stats
 from workloads import WORKLOADS
 
 # Workers, devices on each, and whether each worker is pinned to a core of its own.
@@ -33,7 +37,7 @@ LAYOUTS = {
     "1-pinned-worker": (1, 1, True),
     "2-pinned-workers": (2, 1, True),
 }
-STARTS = 3  # For samestep and `fit` on local devices, whose first steps are compared.
+LEAST_ROUNDS, INTERVAL = 5, 0.05
 ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}
 
 
@@ -125,6 +129,13 @@ class Entry:
     def rate(self):
         return statistics.median(epoch["rate"] for epoch in self.epochs)
 
+    def over(self, other):
+        """The ratio of their speeds in the rounds that both ran, and half of its 95% interval."""
+        pairs = zip(self.epochs, other.epochs, strict=False)
+        logs = [math.log(own["rate"] / theirs["rate"]) for own, theirs in pairs]
+        ratio = math.exp(statistics.mean(logs))
+        return ratio, ratio * stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+
     def close(self):
         for process in self._processes:
             os.kill(process, signal.SIGKILL)
@@ -143,7 +154,13 @@ def first_step(*arguments):
         return entry.result()["first_step"]
 
 
-def race(workload, layouts, names, rounds):
+def base_of(layout, entries):
+    """The contender that the others are compared with: `run`, or else the first."""
+    first = next(entry for key, entry in entries.items() if key[0] == layout)
+    return entries.get((layout, "run"), first)
+
+
+def race(workload, layouts, names, rounds, starts):
     entries, first_steps = {}, collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         if workload == "jpeg":
@@ -158,9 +175,19 @@ def race(workload, layouts, names, rounds):
                     entries[layout, name] = entry
                 else:
                     print(f"| {workload} | {layout} | {name} | fails | | | |", flush=True)
-        for _, entry in itertools.product(range(rounds), entries.values()):
-            entry.take_turn()
-        for _, (layout, name) in itertools.product(range(STARTS - 1), entries):
+        bases = {key: base_of(key[0], entries) for key in entries}
+        racing = set(entries.values())
+        for number in range(1, rounds + 1):
+            for entry in (entry for entry in entries.values() if entry in racing):
+                entry.take_turn()
+            if number >= LEAST_ROUNDS:
+                unsure = [
+                    (entry, bases[key])
+                    for key, entry in entries.items()
+                    if entry in racing and bases[key].over(entry)[1] > INTERVAL
+                ]
+                racing = set(itertools.chain(*unsure))
+        for _, (layout, name) in itertools.product(range(starts - 1), entries):
             if name in ("samestep", "fit") and "device" in layout:
                 again = first_step(CONTENDERS[name], workload, layout, folder)
                 first_steps[layout, name].append(again)
@@ -168,8 +195,8 @@ def race(workload, layouts, names, rounds):
     for (layout, name), entry in entries.items():
         rates, last = [epoch["rate"] for epoch in entry.epochs], entry.epochs[-1]
         first = statistics.median([last["first_step"], *first_steps[layout, name]])
-        ours = entries.get((layout, "samestep"))
-        ratio = f"{ours.rate() / entry.rate():.2f}" if ours and ours is not entry else ""
+        base = bases[layout, name]
+        ratio = "" if base is entry else "{:.2f} ± {:.2f}".format(*base.over(entry))
         print(
             f"| {workload} | {layout} | {name} "
             f"| {entry.rate():,.0f} ({min(rates):,.0f}–{max(rates):,.0f}) | {ratio} "
@@ -180,16 +207,15 @@ def race(workload, layouts, names, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=40, help="at most; at least 2")
+    parser.add_argument("--starts", type=int, default=3, help="for the time to the first step")
     for name, choices in {"workloads": WORKLOADS, "layouts": LAYOUTS, "only": CONTENDERS}.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
     arguments = parser.parse_args()
-    print(
-        "| Job | Layout | Trainer | Examples/s (range) | samestep ÷ it | First step, s | Peak MB |"
-    )
+    print("| Job | Layout | Trainer | Examples/s (range) | run ÷ it | First step, s | Peak MB |")
     print("|---|---|---|---|---|---|---|")
     for workload in arguments.workloads:
-        race(workload, arguments.layouts, arguments.only, arguments.rounds)
+        race(workload, arguments.layouts, arguments.only, arguments.rounds, arguments.starts)
 
 
 main()

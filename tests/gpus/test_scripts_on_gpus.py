@@ -35,6 +35,13 @@ def test_a_pinned_table_stays_on_the_cpu_and_its_gradient_sparse(results, name):
 
 
 @pytest.mark.parametrize("library", scripts.LIBRARIES)
+def test_each_gpu_gets_only_its_own_rows_of_an_array(results, library):
+    counts, size = results[f"{library}, float32"], scripts.PICTURES.nbytes
+    assert all(size / 2 <= sent < 0.6 * size for sent in counts["bytes_from_host"][:2])
+    assert sum(counts["bytes_to_host"]) < 0.1 * size
+
+
+@pytest.mark.parametrize("library", scripts.LIBRARIES)
 def test_determinism_sends_no_more(results, library):
     usual, deterministic = (results[f"{library}, {name}"] for name in ("float32", "determinism"))
     assert deterministic["nccl_bytes"] == usual["nccl_bytes"]

@@ -19,6 +19,7 @@ if versions.keras_is_recent():
         from keras.src.backend.common import global_state
         from keras.src.backend.tensorflow import trainer
         from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+        from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 
 @dataclass
@@ -190,6 +191,15 @@ def keras_2_epochs(steer: Steer) -> Patch:
             own.steps = lambda: steps(steering)
 
     return _keras_2("engine.data_adapter").DataHandler, "__init__", init
+
+
+def keras_3_arrays(override: Override) -> Patch:
+    """Where `fit`, `evaluate` and `predict` turn whole arrays into tensors."""
+    return ArrayDataAdapter, "get_tf_dataset", override
+
+
+def keras_2_arrays(override: Override) -> Patch:
+    return _keras_2("engine.data_adapter").TensorLikeDataAdapter, "__init__", override
 
 
 def keras_2_step_functions(tf_keras: ModuleType, override: Override) -> list[Patch]:

@@ -43,13 +43,14 @@ class Fitting:
 
         patches = [
             scripts.step_functions(make_function),
+            fit_loops.keras_3_arrays(_on_the_host),
             *self._common(keras, scripts.KerasTrainer),
         ]
         return patches + ([fit_loops.keras_3_epochs(self.fits.steer)] if self.fits else [])
 
     def keras_2_patches(self, tf_keras: ModuleType) -> list[Patch]:
         patches = fit_loops.keras_2_step_functions(tf_keras, functools.partial(_Steps, self))
-        patches += self._common(tf_keras, tf_keras.Model)
+        patches += [fit_loops.keras_2_arrays(_on_the_host), *self._common(tf_keras, tf_keras.Model)]
         return patches + ([fit_loops.keras_2_epochs(self.fits.steer)] if self.fits else [])
 
     def seeds_for(
@@ -169,6 +170,12 @@ class _Steps:
             return tf.function(step, jit_compile=self._model.jit_compile).get_concrete_function(
                 specs
             )
+
+
+def _on_the_host(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras would copy all the data to the first GPU, where it may not fit, and back."""
+    with tf.device("CPU:0"):
+        return stock(*args, **kwargs)
 
 
 def _structure(batch: Any) -> Any:

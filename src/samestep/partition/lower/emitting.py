@@ -43,7 +43,7 @@ def _write_nodes(scope: Scope, nodes: Sequence[Node]) -> None:
         elif node.op != "_Known":
             for place in scope.places(scope.record.decisions[node].runs):
                 _operation(scope, node, place)
-        if len(scope.devices) > 1 or scope.placement.mesh.workers.count > 1:
+        if scope.placement.mesh.size > 1:
             _note_twins(scope, node)
 
 
@@ -63,6 +63,11 @@ def _move(scope: Scope, node: Node) -> None:
     results = moves.write(scope, node)
     if node.op == "_ReduceScatter":  # A gather of sharded weights may wait for it.
         scope.copies[node] = [(at, scope.on(at).node("Identity", x)) for at, x in results.items()]
+    # Rounding a sum to half precision is the first step of the update.
+    casts = tuple(x.node for x in results.values() if x.node and x.node.op == "Cast")
+    maker = node.inputs[0].node
+    if node.op == "_Sum" and casts and maker and scope.lowering.xla(maker):
+        scope.lowering.twins += [casts] * (scope.placement.mesh.size > 1)
 
 
 def _operation(scope: Scope, node: Node, place: Place) -> None:
