@@ -3,9 +3,9 @@
     pip install ".[benchmarks]" && python benchmarks/speed
 
 For each workload and layout, every contender starts in fresh processes and trains an untimed epoch.
-Then they take turns, an epoch each, so that a change in the machine's speed meets all alike. A ratio
-is the geometric mean of the rounds' own, and is printed with its 95% interval. A contender leaves
-the race once that is within 0.05, or after --rounds.
+Then they take turns, an epoch each, so that a change in the machine's speed meets all alike.
+A ratio is the geometric mean of the rounds' own, and has a 95% interval. A contender leaves the
+race once that is within 0.05, or after --rounds.
 """
 
 import argparse
