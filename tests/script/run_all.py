@@ -39,8 +39,8 @@ def note_rows(rewrite):
                 text = on.op("StringFormat", [rows], template=f"{node.device} %s")
                 on.node("PrintV2", text, output_stream=f"file://{OUT / name}.rows")
 
-    prune = rewrite.prune
-    rewrite.prune = lambda function: (prune(function), noted(function))
+    prune = rewrite.compiling.prune_and_cut_out_updates
+    rewrite.compiling.prune_and_cut_out_updates = lambda own, *rest: (prune(own, *rest), noted(own))
 
 
 def counted():
