@@ -10,6 +10,7 @@ from samestep.compat.patching import Patch
 from samestep.compat.pending import Pending
 
 with versions.private_names():
+    from tensorflow.python import pywrap_tfe
     from tensorflow.python.eager import context, core, record
     from tensorflow.python.framework import constant_op, func_graph, op_def_library
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, variable_accessed
@@ -74,3 +75,14 @@ def constants_of_pending_tensors() -> Patch:
         return stock(value, *args, **kwargs)
 
     return constant_op, "convert_to_eager_tensor", convert
+
+
+def lengths_of_pending_tensors() -> Patch:
+    """The gradient of `tf.concat` reads its inputs' lengths in C."""
+
+    def lengths(stock: Any, tensors: Sequence[tf.Tensor], axis: int) -> tf.Tensor:
+        if Pending not in map(type, tensors):
+            return stock(tensors, axis)
+        return tf.constant([x.shape[axis] for x in tensors], tf.int32)
+
+    return pywrap_tfe, "TFE_Py_TensorShapeSlice", lengths

@@ -42,6 +42,7 @@ class Recorder:
                 (tf.GradientTape, "__exit__", self._leave_tape),
                 (tf.GradientTape, "gradient", self._gradient),
                 eager.constants_of_pending_tensors(),
+                eager.lengths_of_pending_tensors(),
             ]
         )
         models.patch_optimizers(("apply", self._update), ("apply_gradients", self._update))

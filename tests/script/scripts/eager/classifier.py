@@ -1,4 +1,4 @@
-"""The loop of TensorFlow's tutorial, with batch norm, dropout and metrics."""
+"""The loop of TensorFlow's tutorial, with batch norm, dropout, metrics and joined tensors."""
 
 import keras
 import tensorflow as tf
@@ -10,7 +10,7 @@ optimizer, accuracy = keras.optimizers.Adam(0.01), keras.metrics.SparseCategoric
 for x, y in batches(9).repeat(5):
     with tf.GradientTape() as tape:
         logits = model(x, training=True)
-        loss = LOGITS(y, logits)
+        loss = LOGITS(y, logits) + tf.reduce_mean(tf.concat([logits, logits[:, :1] ** 2], 1)) / 9
     descend(optimizer, tape, loss, model)
     accuracy.update_state(y, logits)
 result = [model.weights, accuracy.result()]
