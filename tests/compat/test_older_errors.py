@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from samestep.compat import older_errors
 
-pytest.importorskip("tf_keras")
+tf_keras = pytest.importorskip("tf_keras")
 
 
 @pytest.mark.parametrize(
@@ -38,3 +38,20 @@ def test_only_what_an_older_version_had_is_worth_training_again(code, dialect):
     with pytest.raises(Exception) as raised:
         exec(code, {"tf": tf, "keras": keras, "model": model})
     assert older_errors.dialect_after(raised.value, "", or_maybe=False) == dialect
+
+
+@pytest.mark.parametrize(
+    ("code", "is_worth_it"),
+    [
+        ("model(tf.ones((1, 3)))", False),
+        ("model.compile('no such optimizer')", False),
+        ("model.compile(keras.optimizers.SGD())", True),
+        ("tf_keras.optimizers.SGD(decay=0.1)", True),
+    ],
+)
+def test_an_error_of_keras_2_itself_is_not_worth_another_try(code, is_worth_it):
+    model = tf_keras.Sequential([tf_keras.layers.Dense(1, input_dim=2)])
+    with pytest.raises(ValueError) as raised:
+        exec(code, {"tf": tf, "keras": keras, "tf_keras": tf_keras, "model": model})
+    maybe = older_errors.involves_keras_3(raised.value)
+    assert bool(older_errors.dialect_after(raised.value, "", or_maybe=maybe)) == is_worth_it

@@ -85,6 +85,23 @@ def test_keras_2_code_is_started_again_and_leaves_one_set_of_files(tmp_path):
     assert (tmp_path / "log.txt").read_text() == "earlier\nstarted\n"
 
 
+OLD_NAMES = """\
+import numpy as np, tensorflow as tf
+from tensorflow.python import keras, ops
+from tensorflow import keras as public
+model = keras.Sequential([keras.layers.Dense(1, input_dim=2)])
+tf.keras.experimental.export_saved_model(model, "saved")
+loaded = tf.keras.experimental.load_from_saved_model("saved")
+x = keras.utils.to_categorical([0, 1])
+print([int(public.__version__[0]), float(np.abs(loaded(x) - model(x)).max())])
+"""
+
+
+@pytest.mark.slow
+def test_keras_2_has_its_old_home_its_version_and_its_old_export(tmp_path):
+    assert result(run(tmp_path, OLD_NAMES, "--keras2")) == [2, 0]
+
+
 TF_1 = """\
 import numpy as np
 import tensorflow as tf

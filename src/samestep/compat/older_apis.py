@@ -78,6 +78,10 @@ def _old(name: str, wanted: Sequence[str] | None, dialect: str) -> Any:
         return None
     root = importlib.import_module("tensorflow")
     root = root.compat.v1 if dialect == "tf1" else root
+    if parts == ["python"] and "keras" in (wanted or ()) and keras2_package():
+        others = [member for member in wanted or () if member != "keras"]
+        found = vars(importlib.__import__(name, fromlist=others))
+        return types.SimpleNamespace(**found | {"keras": _keras(dialect)})
     if _AS_THEY_ARE.match(name) or not (prefix or dialect == "tf1"):
         importlib.import_module(name)
         return None if wanted else root
@@ -194,6 +198,14 @@ def _restore_keras_names(modules: list[Any]) -> None:
         scores = model.predict(*args, **kwargs)
         return scores.argmax(-1) if scores.shape[-1] > 1 else (scores > 0.5).astype("int32")
 
+    def export_saved_model(
+        model: Any, saved_model_path: Any, custom_objects: Any = None, serving_only: bool = False
+    ) -> None:
+        model.save(saved_model_path, include_optimizer=False, save_format="tf")
+
+    def load_from_saved_model(saved_model_path: Any, custom_objects: Any = None) -> Any:
+        return keras.models.load_model(saved_model_path, custom_objects, compile=False)
+
     def begin_history(stock: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
         stock(callback, *args, **kwargs)
         callback.history = _History(callback.history)
@@ -208,6 +220,9 @@ def _restore_keras_names(modules: list[Any]) -> None:
                 setattr(getattr(root, parent), name, getattr(root, parent))
         # It split each batch and joined the outputs, which is what one device computes.
         root.utils.multi_gpu_model = lambda model, *args, **kwargs: model
+        root.experimental.export_saved_model = export_saved_model
+        root.experimental.load_from_saved_model = load_from_saved_model
+        root.__version__ = keras.__version__
     for name in _OPTIMIZERS:
         _accept_old_arguments(
             *(getattr(home, name) for home in (keras.optimizers, keras.optimizers.legacy))

@@ -10,11 +10,13 @@ import sys
 import traceback
 from pathlib import Path
 
+from samestep.compat import versions
 from samestep.compat.older_apis import RENAMED_STRATEGY_METHODS
 
 _NEVER = (SyntaxError, NameError, SystemExit, KeyboardInterrupt, FileNotFoundError, MemoryError)
 _KERAS = ("keras.", "tf_keras.")
 _RESTORED = {"predict_classes", "predict_proba", "np_utils", "multi_gpu_model"}
+_RESTORED |= {"export_saved_model", "load_from_saved_model"}
 _ONLY_IN_TF1 = re.compile(
     "(supported|compatible|work) (with|when) eager execution"
     "|'int' object has no attribute 'value'"
@@ -28,7 +30,7 @@ _MISSING = (
 )
 _REFUSED_BY_KERAS_3 = re.compile(
     r"Keras 3|(filepath|filename|file format).*\.(keras|weights\.h5)|no longer supported"
-    "|Could not (locate|deserialize)|is deprecated",
+    "|Could not (locate|deserialize)",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -48,6 +50,18 @@ def dialect_after(error: BaseException, dialect: str, *, or_maybe: bool) -> str:
 
 def involves_keras(error: BaseException) -> bool:
     return _is_about_keras(error) or _is_from_keras2(error)
+
+
+def involves_keras_3(error: BaseException) -> bool:
+    """False for an error of Keras 2 itself, which another try on Keras 2 would raise again."""
+    return involves_keras(error) and not _is_on_keras2(error)
+
+
+def _is_on_keras2(error: BaseException) -> bool:
+    """A script that gives tf_keras an object of Keras 3 is not."""
+    packages = {name.partition(".")[0] for name in _modules(error)}
+    has_keras_3 = "keras" in packages or re.search(r"\bkeras\.src\b", str(error))
+    return versions.keras_is_version_2() or ("tf_keras" in packages and not has_keras_3)
 
 
 def _is_from_tf1(error: BaseException) -> bool:
@@ -81,11 +95,18 @@ def _is_from_keras2(error: BaseException) -> bool:
         return _is_about_keras(error) and _keras2_knows(re.findall(r"attribute '(\w+)'", text))
     if re.search("unexpected keyword|not recognized|Unrecognized keyword", text):
         return _is_about_keras(error) and _keras2_knows(re.findall(r"'(\w+)'(?=:|$|\. )", text))
-    is_refusal = isinstance(error, ValueError | TypeError | NotImplementedError)
-    return is_refusal and bool(_REFUSED_BY_KERAS_3.search(text))
+    if not isinstance(error, ValueError | TypeError | NotImplementedError):
+        return False
+    if "is deprecated" in text:  # Today's Keras 2 says so too, of arguments that are restored.
+        return True
+    return bool(_REFUSED_BY_KERAS_3.search(text)) and not _is_on_keras2(error)
 
 
 def _is_about_keras(error: BaseException) -> bool:
+    return any(name.startswith(_KERAS) for name in _modules(error)) or "keras" in str(error).lower()
+
+
+def _modules(error: BaseException) -> list[str]:
     """A wrong attribute or argument is raised in the script's own frame."""
     modules = [
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
@@ -95,7 +116,7 @@ def _is_about_keras(error: BaseException) -> bool:
     elif isinstance(error, TypeError) and (called := re.match(r"(\w+)[\w.]*\(\) ", str(error))):
         loaded = [(name, one) for name, one in list(sys.modules.items()) if name.startswith(_KERAS)]
         modules += [name for name, one in loaded if called[1] in getattr(one, "__dict__", ())]
-    return any(str(name).startswith(_KERAS) for name in modules) or "keras" in str(error).lower()
+    return list(map(str, modules))
 
 
 def _keras2_knows(names: list[str]) -> bool:

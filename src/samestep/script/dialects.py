@@ -42,7 +42,7 @@ class Try:
         frames = callers.users(traceback.extract_tb(error.__traceback__))
         progress = [[steps], *([_cell(one.filename), one.lineno or 0] for one in frames)]
         # Training is done again only for an error that is known to come from the version.
-        maybe = not steps and isinstance(error, _MAYBE) and older_errors.involves_keras(error)
+        maybe = not steps and isinstance(error, _MAYBE) and older_errors.involves_keras_3(error)
         following = ""
         if not self._is_final and not _is_the_scripts_own(error):
             following = older_errors.dialect_after(error, self.dialect, or_maybe=maybe)

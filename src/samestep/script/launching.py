@@ -85,7 +85,7 @@ def _enable_on_import(options: Mapping[str, Any], dialect: str) -> None:
         importlib.import_module("samestep.script.enabling").enable(**options)
 
     if dialect:
-        if older_apis.keras2_package():
+        if older_apis.keras2_package() == "tf_keras":
             os.environ["TF_USE_LEGACY_KERAS"] = "1"
         older_apis.redirect_imports(dialect, callers.is_users)
     patching.after_first_import(_FRAMEWORKS, enable)
