@@ -1,5 +1,6 @@
 """The commands that work on every supported TensorFlow. CI also runs this on old ones."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -58,6 +59,28 @@ def test_run_on_two_workers_and_again_from_its_folder(python):
 def test_verify(python):
     done = python(*SAMESTEP, "verify", "--steps", 2, "--format", "json", "train.py")
     assert "and 0 were not" in json.loads(done.stdout)["summary"]
+
+
+ESTIMATOR = """\
+import numpy as np, tensorflow as tf
+x = np.random.RandomState(0).normal(size=(8, 3)).astype("float32")
+def model(features, labels, mode):
+    loss = tf.losses.mean_squared_error(labels, tf.layers.dense(features, 1))
+    step = tf.train.GradientDescentOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+strategy = tf.contrib.distribute.MirroredStrategy(num_gpus=2)
+config = tf.estimator.RunConfig("model", train_distribute=strategy)
+tf.estimator.Estimator(model, config=config).train(
+    lambda: tf.data.Dataset.from_tensors((x, x[:, :1])).repeat(3)
+)
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow_estimator"), reason="no Estimator")
+def test_an_estimator_of_tensorflow_1_is_spread(python, tmp_path):
+    (tmp_path / "train.py").write_text(ESTIMATOR)
+    done = python(*SAMESTEP, "run", "--devices", 2, "train.py")
+    assert "3 training steps were spread over 2 devices, and 0 were not" in done.stderr
 
 
 def test_doctor(python):

@@ -74,6 +74,13 @@ def iterate_over_datasets() -> None:
         registry._registry[tf.data.Dataset] = loop
 
 
+def start_again(iterator: Any) -> None:
+    """Of the default strategy, and in place, since a traced function may have captured it."""
+    dataset = iterator._dataset._apply_debug_options()
+    resource = iterator._iterator._iterator_resource
+    tf.raw_ops.MakeIterator(dataset=dataset._variant_tensor, iterator=resource)
+
+
 def strategy_modules() -> list[Any]:
     """Every module through which a script can name a strategy."""
     roots = tf.distribute, tf.compat.v2.distribute, tf.compat.v1.distribute

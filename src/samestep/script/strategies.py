@@ -38,6 +38,12 @@ class OneReplica(tf.distribute.Strategy):
     run.autograph_info__ = None  # type: ignore[attr-defined]
     experimental_run_v2 = run
 
+    def make_dataset_iterator(self, dataset: tf.data.Dataset) -> Any:
+        return _restartable(super().make_dataset_iterator(dataset))
+
+    def make_input_fn_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        return _restartable(super().make_input_fn_iterator(*args, **kwargs))
+
     @property
     def extended(self) -> Any:
         return _Extended(super().extended)
@@ -60,6 +66,18 @@ class _Extended:
         return getattr(self._extended, name)
 
 
+def _restartable(iterator: Any) -> Any:
+    """The default strategy's own `initialize` works only in a graph."""
+
+    def initialize() -> list[tf.Operation]:
+        scripts.start_again(iterator)
+        return []
+
+    if tf.executing_eagerly():
+        iterator.initialize = initialize
+    return iterator
+
+
 def stand_in() -> None:
     classes = {name: type(name, (OneReplica,), {}) for name in _NAMES}
     for module in scripts.strategy_modules():
@@ -67,6 +85,18 @@ def stand_in() -> None:
             if hasattr(module, name):
                 setattr(module, name, classes[name])
     patching.wrap(tf.compat.v1.Session, "__init__", _on_the_devices_there_are)
+    patching.after_import(
+        "tensorflow_estimator.python.estimator.run_config",
+        lambda module: patching.install(
+            (module.RunConfig, name, _without_our_strategies) for name in ("__init__", "replace")
+        ),
+    )
+
+
+def _without_our_strategies(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """An Estimator with no strategy is one replica, and runs in an ordinary session."""
+    kwargs = {name: None if isinstance(x, OneReplica) else x for name, x in kwargs.items()}
+    return stock(*args, **kwargs)
 
 
 def _on_the_devices_there_are(

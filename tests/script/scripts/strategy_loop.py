@@ -28,4 +28,9 @@ def distributed_step(batch):
 
 
 losses = [distributed_step(batch) for batch in strategy.experimental_distribute_dataset(batches(9))]
+iterator = strategy.make_dataset_iterator(batches(9))
+from_iterator = tf.function(lambda: strategy.experimental_run(lambda pair: step(*pair), iterator))
+for _ in range(2):
+    iterator.initialize()
+    losses.append(from_iterator())
 result = [model.weights, losses, accuracy.result()]
