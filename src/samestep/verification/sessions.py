@@ -1,7 +1,7 @@
 """The training steps of TensorFlow 1 code: the calls of a session that need gradients."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class SessionWatcher:
         return self._step(call, fetches, tf.compat.v1.keras.backend.get_session)
 
     def _step(self, call: Callable[[], Any], fetches: Any, session: Callable[[], Any]) -> Any:
-        flat = tf.nest.flatten(fetches)
+        flat = _flat(fetches)
         own = [getattr(x, "op", x) for x in flat if isinstance(x, tf.Operation | tf.Tensor)]
         if self._in_a_step or not any(map(self._trains, own)):
             return call()
@@ -44,7 +44,7 @@ class SessionWatcher:
             self._follow_variables(session())
             self._recorder.begin()
             result = call()
-            for fetch, value in zip(flat, tf.nest.flatten(result), strict=False):
+            for fetch, value in zip(flat, _flat(result), strict=False):
                 is_number = isinstance(value, np.floating) and isinstance(fetch, tf.Tensor)
                 if is_number and self._trains_on(fetch, session().graph):
                     self._recorder.note("loss", {fetch.name: value})
@@ -68,6 +68,14 @@ class SessionWatcher:
         """Whether the graph has a gradient of it, which it has not of an accuracy."""
         scope = f"/{fetch.op.name}_grad/"
         return any(scope in operation.name for operation in graph.get_operations())
+
+
+def _flat(fetches: Any) -> list[Any]:
+    """`tf.nest` sorts a dict's keys, and those of a MonitoredSession are its hooks."""
+    if not isinstance(fetches, Mapping | list | tuple):
+        return list(tf.nest.flatten(fetches))
+    parts = fetches.values() if isinstance(fetches, Mapping) else fetches
+    return [x for part in parts for x in _flat(part)]
 
 
 def _needs_gradients(operation: tf.Operation) -> bool:
