@@ -62,6 +62,26 @@ def test_a_healthy_step_is_left_alone(tmp_path, plain):
     assert "1 of 1 function checked against one device." in ended.said
 
 
+LONG_SUMS = """\
+import numpy as np, tensorflow as tf
+gamma = tf.Variable([1.0, 1.0])
+@tf.function
+def step(x):
+    with tf.GradientTape() as tape:
+        y = tf.compat.v1.nn.fused_batch_norm(tf.nn.relu(x), gamma, tf.zeros(2))[0]
+        loss = tf.reduce_mean(y[:, 0, 0] ** 2)
+    gamma.assign_sub(0.1 * tape.gradient(loss, gamma))
+    return y[:, 0, 0]
+step(np.random.default_rng(0).normal(-1, 1, (8, 256, 256, 2)).astype("float32"))
+"""
+
+
+def test_the_rounding_of_a_batch_norms_long_sums_is_no_fault(run):
+    said = run(LONG_SUMS, "run", "--devices", 2, "train.py").said
+    assert "1 training steps were spread" in said
+    assert "1 of 1 function checked against one device." in said
+
+
 EFFECTS = (
     START
     + """

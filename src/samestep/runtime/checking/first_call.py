@@ -125,6 +125,13 @@ class FirstCall:
                 for i in beyond():
                     effect = rounding.distance(moved.changes[i], result.changes[i])
                     allowed[i] = max(allowed[i], times * effect)
+        # A long sum of equal terms, as after a ReLU, is rounded the same way under any nudge.
+        if self._any(bool(beyond())) and whole.make_norms_exact():
+            with contextlib.suppress(tf.errors.OpError):
+                exact = self._run(whole, given)
+                for i in beyond():
+                    effect = rounding.distance(exact.changes[i], theirs.changes[i])
+                    allowed[i] = max(allowed[i], rounding.TIMES_A_LARGE_EFFECT * effect)
 
         if self._any(bool(beyond())):
             sizes = {i: rounding.size_of(theirs.changes[i]) or 1.0 for i in beyond()}

@@ -4,6 +4,7 @@ It is a copy of TensorFlow's definition and not of the engine's graph, so a faul
 graph shows too.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,6 +63,26 @@ class Whole:
         count = len(self._definitions[-1].signature.output_arg)
         return runtime.call_function(self._name, inputs, count, config)
 
+    def make_norms_exact(self) -> bool:
+        """From now on, its batch norms take their statistics in float64. False if it has none."""
+        exact = {}
+        for definition in self._definitions:
+            moved = {}
+            for node in list(definition.node_def):
+                if node.op == "FusedBatchNormV3" and _setting(node, "is_training").b:
+                    layout, epsilon = _setting(node, "data_format").s, _setting(node, "epsilon").f
+                    called = _exact_norm(node.attr["T"].type, layout.decode(), epsilon)
+                    name, (output,) = called.signature.name, called.signature.output_arg
+                    exact[name] = called
+                    definition.node_def.add(
+                        name=f"{node.name}_exact", op=name, input=node.input[:3]
+                    )
+                    moved[f"{node.name}:y:0"] = f"{node.name}_exact:{output.name}:0"
+            for node in definition.node_def:
+                node.input[:] = [moved.get(name, name) for name in node.input]
+        self._definitions[:0], self._name = exact.values(), ""
+        return bool(exact)
+
     def _define(self) -> None:
         """Under new names, so that no kernel is shared with the user's function."""
         runtime.remove_functions(self._defined)
@@ -78,6 +99,28 @@ class Whole:
                     called.name += suffix * (called.name in known)
             runtime.add_function(definition)
             self._defined.append(self._name)
+
+
+def _setting(node: Any, name: str) -> Any:
+    defaults = {attr.name: attr.default_value for attr in runtime.op_definition(node.op).attr}
+    return node.attr.get(name, defaults[name])
+
+
+@functools.cache
+def _exact_norm(dtype: int, layout: str, epsilon: float) -> Any:
+    """The definition of a function that gives the kernel's first output."""
+
+    def normalize(*inputs: tf.Tensor) -> tf.Tensor:
+        x, gamma, beta = (tf.cast(one, tf.float64) for one in inputs)
+        axes = [axis for axis, letter in enumerate(layout) if letter != "C"]
+        mean, variance = tf.nn.moments(x, axes, keepdims=True)
+        gamma, beta = (tf.reshape(one, tf.shape(mean)) for one in (gamma, beta))
+        y = tf.nn.batch_normalization(x, mean, variance, beta, gamma, epsilon)
+        return tf.cast(y, inputs[0].dtype)
+
+    specs = tf.TensorSpec([None] * len(layout), tf.as_dtype(dtype)), *[tf.TensorSpec([None])] * 2
+    traced = tf.function(normalize, autograph=False).get_concrete_function(*specs)
+    return checking.definitions(traced)[-1]
 
 
 def _called(node: Any) -> Iterator[Any]:
