@@ -175,7 +175,7 @@ lowered(
 )
 lowered("images_of_one_slice_are_reversed", "Conv2D", reversed_rows(0), 2)
 lowered("gathered_rows_are_reversed", "Cumsum", reversed_rows(0), None)
-lowered("ids_of_one_slice_are_reversed", "UnsortedSegmentSum", reversed_rows(1))
+lowered("ids_of_one_slice_are_reversed", "UnsortedSegmentSum", reversed_rows(1), 1)
 # Wrong random numbers.
 lowered("noise_has_a_wrong_offset", "StatelessRandomNormalV2", shifted(2, 1), 1)
 lowered("dropout_has_a_wrong_offset", "StatelessRandomUniformV2", shifted(2, 1), 1)
@@ -190,7 +190,7 @@ lowered("one_copy_of_a_weight_is_stale", "BiasAdd", shifted(1, 0.05), 1)
 # Misread graphs.
 misread("tanh_is_read_as_sigmoid", "Tanh", become("Sigmoid"))
 misread("branches_are_swapped", "If", lambda node, *_: node.functions.reverse())
-misread("operands_are_swapped", "Sub", swapped, -1)
+misread("operands_are_swapped", "Sub", swapped, 2)
 misread("epsilon_is_misread", "FusedBatchNormV3", with_attribute("epsilon", 0.1))
 misread("reverse_is_misread", "Cumsum", with_attribute("reverse", True))
 misread("relu_gradient_is_halved", "ReluGrad", scaled(0, 0.5))
