@@ -113,6 +113,11 @@ class FirstCall:
         def beyond() -> list[int]:
             return [i for i, gap in enumerate(gaps) if gap > allowed[i]]
 
+        def allow(times: float, moved: _Result, result: _Result) -> None:
+            for i in beyond():
+                effect = rounding.distance(moved.changes[i], result.changes[i])
+                allowed[i] = max(allowed[i], times * effect)
+
         counters, has_moved = [counter.numpy() for counter in self._engine.counters], False
         sides: list[tuple[Run, _Result]] = [(whole, theirs), (self._again, ours)]
         tries = itertools.product(rounding.nudges(survey.epsilon), sides)
@@ -121,17 +126,16 @@ class FirstCall:
                 break
             has_moved = True
             with contextlib.suppress(tf.errors.InvalidArgumentError):
-                moved = self._run(run, given, size)
-                for i in beyond():
-                    effect = rounding.distance(moved.changes[i], result.changes[i])
-                    allowed[i] = max(allowed[i], times * effect)
+                allow(times, self._run(run, given, size), result)
         # A long sum of equal terms, as after a ReLU, is rounded the same way under any nudge.
-        if self._any(bool(beyond())) and whole.make_norms_exact():
+        for size, times in rounding.MOVES_OF_NORMS:
+            if not self._any(bool(beyond())):
+                break
+            other = Whole(self._concrete, survey.seeds, draws=survey.draws)
+            if not other.move_norms(size):
+                break
             with contextlib.suppress(tf.errors.OpError):
-                exact = self._run(whole, given)
-                for i in beyond():
-                    effect = rounding.distance(exact.changes[i], theirs.changes[i])
-                    allowed[i] = max(allowed[i], rounding.TIMES_A_LARGE_EFFECT * effect)
+                allow(times, self._run(other, given), theirs)
 
         if self._any(bool(beyond())):
             sizes = {i: rounding.size_of(theirs.changes[i]) or 1.0 for i in beyond()}

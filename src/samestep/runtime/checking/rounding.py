@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from samestep.runtime.checking.surveying import epsilon_of
 
-TIMES_A_LARGE_EFFECT = 3.0
+# As `nudges`, in units of the error that a batch norm's kernel makes on this batch.
+MOVES_OF_NORMS = (4.0, 3.0), (-4.0, 3.0)
 
 
 def nudged(array: np.ndarray, size: float, seed: int) -> np.ndarray:
@@ -64,8 +65,7 @@ def nudges(epsilon: float) -> Sequence[tuple[float, float]]:
     A value that lies on the edge of a ReLU or an argmax crosses it in one of the two directions.
     """
     small, large = (1, 2) if epsilon > 1e-4 else (4, 64)
-    tries = [(small, 8.0), (-small, 8.0)]
-    tries += [(large, TIMES_A_LARGE_EFFECT), (-large, TIMES_A_LARGE_EFFECT)]
+    tries = [(small, 8.0), (-small, 8.0), (large, 3.0), (-large, 3.0)]
     return [(units * epsilon, times) for units, times in tries]
 
 

@@ -63,25 +63,23 @@ class Whole:
         count = len(self._definitions[-1].signature.output_arg)
         return runtime.call_function(self._name, inputs, count, config)
 
-    def make_norms_exact(self) -> bool:
-        """From now on, its batch norms take their statistics in float64. False if it has none."""
-        exact = {}
+    def move_norms(self, times: float) -> bool:
+        """Move each batch norm's output by so many times its kernel's error. False if none is."""
+        added = {}
         for definition in self._definitions:
-            moved = {}
-            for node in list(definition.node_def):
+            moved, nodes = {}, list(definition.node_def)
+            for node in nodes:
                 if node.op == "FusedBatchNormV3" and _setting(node, "is_training").b:
                     layout, epsilon = _setting(node, "data_format").s, _setting(node, "epsilon").f
-                    called = _exact_norm(node.attr["T"].type, layout.decode(), epsilon)
-                    name, (output,) = called.signature.name, called.signature.output_arg
-                    exact[name] = called
-                    definition.node_def.add(
-                        name=f"{node.name}_exact", op=name, input=node.input[:3]
-                    )
-                    moved[f"{node.name}:y:0"] = f"{node.name}_exact:{output.name}:0"
-            for node in definition.node_def:
+                    called = _moved_norm(node.attr["T"].type, layout.decode(), epsilon, times)
+                    op, (output,) = called.signature.name, called.signature.output_arg
+                    name, y, added[op] = f"{node.name}_moved", f"{node.name}:y:0", called
+                    definition.node_def.add(name=name, op=op, input=[y, *node.input[:3]])
+                    moved[y] = f"{name}:{output.name}:0"
+            for node in nodes:
                 node.input[:] = [moved.get(name, name) for name in node.input]
-        self._definitions[:0], self._name = exact.values(), ""
-        return bool(exact)
+        self._definitions[:0], self._name = added.values(), ""
+        return bool(added)
 
     def _define(self) -> None:
         """Under new names, so that no kernel is shared with the user's function."""
@@ -107,19 +105,21 @@ def _setting(node: Any, name: str) -> Any:
 
 
 @functools.cache
-def _exact_norm(dtype: int, layout: str, epsilon: float) -> Any:
-    """The definition of a function that gives the kernel's first output."""
+def _moved_norm(dtype: int, layout: str, epsilon: float, times: float) -> Any:
+    """The definition of a function that measures the error against float64."""
 
-    def normalize(*inputs: tf.Tensor) -> tf.Tensor:
-        x, gamma, beta = (tf.cast(one, tf.float64) for one in inputs)
+    def move(*inputs: tf.Tensor) -> tf.Tensor:
+        y, x, gamma, beta = (tf.cast(one, tf.float64) for one in inputs)
         axes = [axis for axis, letter in enumerate(layout) if letter != "C"]
         mean, variance = tf.nn.moments(x, axes, keepdims=True)
         gamma, beta = (tf.reshape(one, tf.shape(mean)) for one in (gamma, beta))
-        y = tf.nn.batch_normalization(x, mean, variance, beta, gamma, epsilon)
-        return tf.cast(y, inputs[0].dtype)
+        exact = tf.nn.batch_normalization(x, mean, variance, beta, gamma, epsilon)
+        return tf.cast(y + times * (exact - y), inputs[0].dtype)
 
-    specs = tf.TensorSpec([None] * len(layout), tf.as_dtype(dtype)), *[tf.TensorSpec([None])] * 2
-    traced = tf.function(normalize, autograph=False).get_concrete_function(*specs)
+    images, vector = tf.TensorSpec([None] * len(layout), tf.as_dtype(dtype)), tf.TensorSpec([None])
+    traced = tf.function(move, autograph=False).get_concrete_function(
+        images, images, vector, vector
+    )
     return checking.definitions(traced)[-1]
 
 
