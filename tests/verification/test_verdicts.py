@@ -37,6 +37,7 @@ def policy(name):
     [
         ("traced_loop", "", "loss gradient weights", "float32"),
         ("session", "", "loss weights", "float32"),
+        ("built_in_the_trace", "", "loss gradient weights", "float32"),
         pytest.param("eager_loop", "", "loss gradient weights", "float32", marks=slow),
         pytest.param("keras_2", "", "loss gradient weights state", "float32", marks=slow),
         ("batch_norm", "", "loss gradient weights state", "float32"),

@@ -19,6 +19,7 @@ class Weight:
     key: str
     name: str
     is_trainable: bool
+    shape: tf.TensorShape
     read: Callable[[], np.ndarray]
     assign: Callable[[np.ndarray], object]
     nudged_by: Any = 0.0  # The summary of all nudges so far, which the record leaves out.
@@ -40,7 +41,8 @@ class Recorder:
     def add(self, variable: Any, read: Callable[[], Any], assign: Callable[[Any], object]) -> str:
         """Follow a variable, and return its key."""
         key, name = str(len(self.weights)), variable.name.removesuffix(":0")
-        self.weights.append(weight := Weight(key, name, variable.trainable, read, assign))
+        weight = Weight(key, name, variable.trainable, variable.shape, read, assign)
+        self.weights.append(weight)
         if variable.trainable:
             self._stored_in.add(variable.dtype.base_dtype.name)
         if self._began is not None and not self.has_gradients and tf.executing_eagerly():
@@ -99,9 +101,11 @@ class Recorder:
         step, is_new = len(self.record.steps), weight.key not in self.record.starts
         if not (is_new or (self._request.nudge and weight.nudged_in < step)):
             return
-        # A variable may not have been given its first value yet.
+        # A variable that has no first value yet raises an error, or reads as an empty vector.
         with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
             value = weight.read()
+            if not weight.shape.is_compatible_with(value.shape):
+                return
             if is_new:
                 self.record.starts[weight.key] = summarize(value).tolist()
                 self.record.names[weight.key] = weight.name
