@@ -40,7 +40,8 @@ def survey(
     if placement.shards == "weights" and placement.mesh.size > 1 and size > _MOST_JOINED_BYTES:
         raise CannotCheck("its weights are sharded, and one device would need room for them all")
     samplers, reads = stateless.samplers(graph), dict[int, list[Node]]()
-    for node in graph.walk():
+    # A loop over a dataset is named by its reading, and not by what makes its iterator.
+    for node in sorted(graph.walk(), key=lambda node: node.operation.role != "iterator"):
         operation = node.operation
         resources = [value for value in node.inputs if value.dtype == tf.resource]
         is_undone = resources and variables.issuperset(resources)
