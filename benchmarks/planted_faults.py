@@ -133,6 +133,11 @@ def reversed_rows(position):
     return change
 
 
+def reversed_ids(node, *rest):
+    if node.tag.number == 1:
+        reversed_rows(1)(node, *rest)
+
+
 def shifted(position, amount):
     def change(node, builder, _):
         value = node.inputs[position]
@@ -175,7 +180,7 @@ lowered(
 )
 lowered("images_of_one_slice_are_reversed", "Conv2D", reversed_rows(0), 2)
 lowered("gathered_rows_are_reversed", "Cumsum", reversed_rows(0), None)
-lowered("ids_of_one_slice_are_reversed", "UnsortedSegmentSum", reversed_rows(1), 1)
+lowered("ids_of_one_slice_are_reversed", "UnsortedSegmentSum", reversed_ids, None)
 # Wrong random numbers.
 lowered("noise_has_a_wrong_offset", "StatelessRandomNormalV2", shifted(2, 1), 1)
 lowered("dropout_has_a_wrong_offset", "StatelessRandomUniformV2", shifted(2, 1), 1)
