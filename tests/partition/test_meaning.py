@@ -142,6 +142,21 @@ def test_under_xla_stateless_draws_are_those_of_xla():
     spreading.assert_as_on_one_device(draw, [X])
 
 
+def test_an_assignment_waits_for_the_check_of_every_devices_rows():
+    count = tf.Variable(0.0)
+
+    def step(x):
+        with tf.control_dependencies([tf.debugging.check_numerics(x, "rows")]):
+            count.assign_add(1.0)
+
+    _, program, call = spreading.compiled(step, [np.array([*X[:-1], [np.nan] * 4])])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="NaN"):
+        call()
+    assert count.numpy() == 0
+    writes = [node for node in program.lowered.nodes if node.op == "AssignAddVariableOp"]
+    assert [len({check.device for check in node.after}) for node in writes] == [3, 3, 3]
+
+
 def test_under_xla_checks_are_left_out_as_xla_leaves_them_out():
     @tf.function(jit_compile=True, autograph=False)
     def step(x):

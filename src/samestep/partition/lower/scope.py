@@ -120,8 +120,14 @@ class Scope:
             own = [(at, new) for at, new in copies if at is not None and device_of(at) == device]
             if isinstance(place, Slice):
                 own = [(at, new) for at, new in own if at == place or not isinstance(at, Slice)]
-            found += [new for _, new in (copies if other.op == JOIN else own or copies)]
+            is_everywhere = other.op == JOIN or (node.has_effect and self._checks_rows(other))
+            found += [new for _, new in (copies if is_everywhere else own or copies)]
         return found
+
+    def _checks_rows(self, node: Node) -> bool:
+        """If so, it may fail on one device and pass on another."""
+        checks = (leaf for leaf in node.leaves() if leaf.operation.stops)
+        return any(self.record.decisions[leaf].runs.by_slice for leaf in checks)
 
     def home_of(self, value: Value | None) -> "Scope":
         """The enclosing scope in which a value is defined."""
