@@ -184,3 +184,20 @@ def test_quiet_and_no_verify(run):
     ended = run(MOSTLY_WHOLE, "run", "--quiet", "--no-verify", "train.py")
     assert not ended.said
     assert "It was not checked, because the check is turned off." in ended.stdout
+
+
+@pytest.mark.parametrize(("rows", "warns"), [(13, False), pytest.param(1, True, marks=slow)])
+def test_only_batches_that_all_have_one_row_get_a_warning(run, rows, warns):
+    script = f"""\
+        w = tf.Variable(np.ones((3, 3)))
+        @tf.function(autograph=False)
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((x @ w) ** 2)
+            w.assign_sub(tape.gradient(loss, w))
+        for start in range(0, 14, {rows}):
+            step(X[start : start + {rows}])
+    """
+    ended = run(START + textwrap.dedent(script), "run", "--devices", 2, "train.py")
+    assert ended.code == 0
+    assert ("its batch has one row" in ended.stderr) == warns

@@ -135,7 +135,8 @@ def summary(accounts: Sequence[Account], replicas: int) -> str:
     sentences = []
     if replicas > 1 and (total := sum(one.calls * one.flops for one in trained)):
         split = sum(one.calls * one.flops * one.split for one in trained) / total
-        sentences.append(f"{math.floor(100 * split + 1e-9)}% of their traced arithmetic was split.")
+        percent = math.floor(100 * split + 1e-9)
+        sentences.append(f"{percent}% of the traced training arithmetic was split.")
     if replicas > 1 and trained:
         busy = {i for one in trained for i, share in enumerate(one.shares) if share}
         if idle := [str(i) for i in range(replicas) if i not in busy]:

@@ -278,7 +278,9 @@ class Function:
                 self._session.say_once("split", _how_it_is_split(used, rows))
             return True
         if used.count == 1:
-            if not self._prepared:
+            # An epoch's last batch may have one row, and be traced anew.
+            same_line = (one for one in self._session.accounts if one.line == self.account.line)
+            if not self._prepared and not any(one.split for one in same_line):
                 self._warn("its batch has one row", "Give it larger batches.")
         elif gathers := estimate.gathers:
             reason = f"{gathers[0].cause}, and what follows cannot be split"
