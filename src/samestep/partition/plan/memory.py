@@ -103,7 +103,9 @@ class Memory:
         if not step.functions:
             return made, _Peak()
         inner = max((self._of(one, first) for one in step.functions), key=lambda own: own.bytes)
-        if lists := [value for value in step.outputs if value.dtype == tf.variant]:
+        lists = [value for value in step.outputs if value.dtype == tf.variant]
+        # What a gradient's loop puts into its lists takes the room of the items that it uses up.
+        if lists and not (step.op == "While" and step.is_of_a_gradient):
             times = self._shapes.iterations(step.functions[0]) if step.op == "While" else 1
             holders = (n for n in step.leaves() if n.op in _HOLDERS and n not in self._plan.unused)
             items = {value for node in holders for value in node.inputs[_HOLDERS[node.op]]}
