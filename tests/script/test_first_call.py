@@ -201,3 +201,20 @@ def test_only_batches_that_all_have_one_row_get_a_warning(run, rows, warns):
     ended = run(START + textwrap.dedent(script), "run", "--devices", 2, "train.py")
     assert ended.code == 0
     assert ("its batch has one row" in ended.stderr) == warns
+
+
+@pytest.mark.parametrize(("budget", "checked"), [("4MiB", 0), pytest.param("1GiB", 1, marks=slow)])
+def test_a_fixed_batch_is_run_whole_only_within_the_budget(run, budget, checked):
+    script = """\
+        w = tf.Variable(np.ones((3, 256)))
+        @tf.function(autograph=False)
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.tanh(tf.tanh(x @ w)) ** 2)
+            w.assign_sub(tape.gradient(loss, w))
+        step(np.ones((2048, 3)))
+    """
+    words = "run", "--devices", 2, "--memory-per-device", budget, "train.py"
+    ended = run(START + textwrap.dedent(script), *words)
+    assert f"{checked} of 1 function checked" in ended.said
+    assert ("its batch does not fit one device" in ended.said) != checked

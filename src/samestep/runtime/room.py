@@ -74,6 +74,15 @@ class Room:
                 return result
         return run(None)
 
+    def may_run_whole(self, program: Program, given: Given, rows: int) -> bool:
+        """Whether the whole batch may be tried on one device. A GPU itself says if it is full."""
+        placement, mesh = program.placement, self._engine.placement.mesh
+        if mesh.on_gpus and not self._budget.given:
+            return True
+        tensors = (_need(program, given, rows) - program.variable_bytes) * placement.count
+        limit = self._budget.given or self._budget.limit(mesh) * len(mesh.devices)
+        return self._engine.placement == self._chosen and program.variable_bytes + tensors <= limit
+
     def _allowed(self, program: Program) -> float:
         """Where a call can be tried again, a layout that may fit is worth the try."""
         limit = self._budget.limit(self._engine.placement.mesh)

@@ -10,6 +10,7 @@ from samestep.graph.reading import Concrete
 from samestep.runtime import room
 from samestep.runtime.checking import first_call
 from samestep.runtime.checking.first_call import FirstCall, Inputs, Verdict
+from samestep.runtime.checking.surveying import CannotCheck
 from samestep.runtime.spread import Program, Spread
 
 _LARGE_BYTES = 128 << 20  # Of a whole batch's activations.
@@ -31,6 +32,8 @@ def check(
     rows: int,
     inputs: Inputs,
     for_any_rows: Callable[[], Checked] | None,
+    *,
+    may_run_whole: bool,
 ) -> tuple[Verdict, FirstCall | None]:
     """`for_any_rows` traces the same step for batches of any size, if that can be done."""
     few: Inputs | None = None
@@ -42,6 +45,8 @@ def check(
             few = _few_rows(program, rows, arguments)
         if few is not None and not _takes(own.concrete, few):
             own, few = (for_any_rows(), few) if for_any_rows else (own, None)
+        if few is None and not may_run_whole:
+            raise CannotCheck(first_call.DOES_NOT_FIT)
         few = few and [*few, *own.captured]
         return FirstCall(own.engine, own.concrete, few or inputs, own.split)
 

@@ -163,7 +163,11 @@ class Function:
     def _first_call(
         self, program: Program, rows: int, inputs: list[tf.Tensor]
     ) -> list[tf.Tensor] | None:
-        verdict, call = checks.check(self, program, rows, inputs, self.for_any_rows and self._twin)
+        twin, fits = (
+            self.for_any_rows and self._twin,
+            self._room.may_run_whole(program, inputs, rows),
+        )
+        verdict, call = checks.check(self, program, rows, inputs, twin, may_run_whole=fits)
         self._is_to_be_checked = False
         self.account.check, self.account.check_reason = verdict.kind, verdict.reason
         inputs = call.inputs() if call else inputs

@@ -29,6 +29,7 @@ from samestep.runtime.spread import Spread
 Inputs = list[tf.Tensor]  # A function's flat arguments, and then what it has captured.
 Split = Callable[[Spread, Inputs], list[tf.Tensor]]
 Run = Callable[[Inputs], list[tf.Tensor]]
+DOES_NOT_FIT = "its batch does not fit one device"
 
 
 def is_wanted(option: bool) -> bool:
@@ -92,7 +93,7 @@ class FirstCall:
         try:
             theirs = self._run(whole, given)
         except tf.errors.ResourceExhaustedError:
-            failure = "its batch does not fit one device"
+            failure = DOES_NOT_FIT
         except tf.errors.OpError as error:
             failure = f"it raised {type(error).__name__} when it was run whole"
         if self._any(bool(failure)):
