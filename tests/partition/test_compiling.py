@@ -24,6 +24,22 @@ def outline(function):
     ]
 
 
+def test_a_loops_counter_stays_out_of_the_update():
+    weights, total = tf.Variable(tf.ones([4])), tf.Variable(0.0)
+
+    @tf.function(jit_compile=True)
+    def steps(x):
+        for _ in tf.range(3):
+            weights.assign_sub(0.1 * tf.reduce_mean(tf.tanh(x * weights), 0))
+            total.assign_add(1.0)
+        return total + 0
+
+    program = spreading.assert_as_on_one_device(steps, [ROWS], [weights, total], tolerance=1e-5)
+    updates = [node for node in program.lowered.walk() if node.name == "update"]
+    assert len(updates) == 3
+    assert tf.int32 not in {value.dtype for node in updates for value in node.outputs}
+
+
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_the_update_is_compiled_apart_and_alike(is_scaled):
     keras.utils.set_random_seed(0)

@@ -58,8 +58,8 @@ class Counts:
         )
         if others := others_alone + others_spread:
             text += (
-                f" Of {others:,} batches that were evaluated or predicted, "
-                f"{others_spread:,} were spread."
+                " Of the batches that were evaluated or predicted, "
+                f"{others_spread:,} of {others:,} were spread."
             )
         return text
 

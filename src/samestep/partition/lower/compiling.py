@@ -88,6 +88,10 @@ def _update(function: Function, twins: dict[Node, Twins]) -> list[Twins]:
             late.update(set(group) - members)
             continue
         before = {earlier for one in group or [node] for earlier in one.predecessors()}
+        # A loop's counter is on the host. From a kernel, each turn would have to wait for it.
+        is_a_count = {value.dtype for value in node.outputs} == {tf.int32}
+        if is_a_count and members.isdisjoint(value.node for value in node.uses()):
+            group = ()
         if group and early.isdisjoint(group) and late.isdisjoint(before):
             found.append(group)
             members.update(group)
