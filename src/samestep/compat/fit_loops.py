@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
+import keras
 import tensorflow as tf
 
 from samestep.compat import models, scripts, versions
@@ -20,6 +21,8 @@ if versions.keras_is_recent():
         from keras.src.backend.tensorflow import trainer
         from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
         from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
 @dataclass
@@ -234,6 +237,19 @@ def keras_2_step_functions(tf_keras: ModuleType, override: Override) -> list[Pat
         return make
 
     return [(tf_keras.Model, f"make_{kind}_function", maker(kind)) for kind in ("train", "test")]
+
+
+def listeners(callback_list: Any) -> list[Any]:
+    """The callbacks that act before or after a training batch."""
+
+    def listens(callback: Any) -> bool:
+        if hasattr(callback, "_implements_train_batch_hooks"):  # tf_keras
+            return bool(callback._implements_train_batch_hooks())
+        if type(callback) is keras.callbacks.ModelCheckpoint:
+            return bool(callback.save_freq != "epoch")
+        return not all(hasattr(getattr(callback, hook), "_is_default") for hook in _BATCH_HOOKS)
+
+    return list(filter(listens, callback_list.callbacks))
 
 
 def steps_per_execution(model: Any) -> int:

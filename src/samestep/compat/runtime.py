@@ -1,5 +1,6 @@
 """TensorFlow's runtime below `tf.function`: operation definitions, functions and handles."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from samestep.compat import pending, versions
 with versions.private_names():
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.client import device_lib
-    from tensorflow.python.eager import context, core
+    from tensorflow.python.eager import context, core, executor
     from tensorflow.python.framework import config, function_def_to_graph, kernels, op_def_registry
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
@@ -88,6 +89,23 @@ def call_function(
         return _execute(context.context()._handle, "", name, inputs, attrs, outputs) or []
     except core._NotOkStatusException as error:
         raise core._status_to_exception(error) from None
+
+
+class Queue:
+    """Runs calls in order, on a thread of TensorFlow's. After an error, it drops the rest."""
+
+    def __init__(self, length: int) -> None:
+        self._executor = executor.new_executor(True, in_flight_nodes_limit=length)
+
+    def taking_calls(self) -> contextlib.AbstractContextManager[None]:
+        """In this block, a call returns at once unless the queue is full."""
+        return context.executor_scope(self._executor)
+
+    def wait(self) -> None:
+        try:
+            self._executor.wait()
+        finally:
+            self._executor.clear_error()
 
 
 def assign_unheard(handle: tf.Tensor, value: tf.Tensor) -> None:

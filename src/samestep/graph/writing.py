@@ -28,14 +28,14 @@ class Executable:
         self.name = self._define(function, function.inputs, function.outputs, outermost=True)
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        try:
-            return runtime.call_function(self.name, inputs, self._outputs, self._config)
-        except tf.errors.OpError as error:
-            names = [name for name in re.findall(r"op\d+", error.message) if name in self._sources]
-            if frames := names and callers.of_operation(self._sources[names[0]]):
-                lines = "".join(traceback.format_list(frames)).rstrip()
-                error.add_note(f"The operation that failed was made here:\n{lines}")
-            raise
+        return runtime.call_function(self.name, inputs, self._outputs, self._config)
+
+    def explain(self, error: tf.errors.OpError) -> None:
+        """Add the user's line to an error that a call has raised."""
+        names = [name for name in re.findall(r"op\d+", error.message) if name in self._sources]
+        if frames := names and callers.of_operation(self._sources[names[0]]):
+            lines = "".join(traceback.format_list(frames)).rstrip()
+            error.add_note(f"The operation that failed was made here:\n{lines}")
 
     def _define(
         self,

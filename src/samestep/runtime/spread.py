@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -171,6 +171,13 @@ class Collective(NamedTuple):
     bytes: float  # That each replica gives. Infinite if only the running graph knows.
 
 
+class Repeat(NamedTuple):
+    """A program's call for each new batch, while nothing else uses its variables."""
+
+    call: Callable[[list[tf.Tensor]], list[tf.Tensor]]
+    guard: Callable[[], contextlib.AbstractContextManager[None]]  # Around whatever waits for it.
+
+
 def try_to_read(concrete: reading.Concrete) -> Function | Exception:
     try:
         verify(graph := reading.read(concrete), "after reading")
@@ -228,7 +235,26 @@ class Program:
                 return self._run(given, rows)
         return self._run(given, rows)
 
+    def repeat(self, given: Sequence[tf.Tensor], rows: int, arguments: int) -> Repeat:
+        """The call with this input, for other values of its first `arguments` tensors."""
+        given = [*given, *self.counters]
+        bounds, *flat = self._flat(given, rows)
+        rest = flat[arguments:]
+        return Repeat(
+            lambda batch: self.executable([bounds, *batch, *rest]),
+            functools.partial(self._guard, given),
+        )
+
     def _run(self, given: Sequence[tf.Tensor | list[tf.Tensor]], rows: int) -> list[tf.Tensor]:
+        flat = self._flat(given, rows)
+        noting = copies.noting_changes() if self.calls_python else contextlib.nullcontext()
+        with self._guard(given), noting:
+            outputs = self.executable(flat)
+        for i in self.written:  # Copies on any other devices are out of date.
+            copies.of(given[i]).current &= self._current
+        return outputs
+
+    def _flat(self, given: Sequence[tf.Tensor | list[tf.Tensor]], rows: int) -> list[tf.Tensor]:
         flat, needed = [self._bounds(rows)], self._current
         for i, (tensor, how) in enumerate(zip(given, self.inputs, strict=True)):
             if i in self.sharded:
@@ -240,16 +266,19 @@ class Program:
                 flat += copies.of(tensor).handles(tensor, self._others, needed)
             else:
                 flat += tensor if how.in_slices else [tensor]
-        current: frozenset[str] = frozenset()
+        return flat
+
+    @contextlib.contextmanager
+    def _guard(self, given: Sequence[tf.Tensor | list[tf.Tensor]]) -> Iterator[None]:
         try:
-            noting = copies.noting_changes() if self.calls_python else contextlib.nullcontext()
-            with self.placement.mesh.meeting(), noting:
-                outputs = self.executable(flat)
-            current = self._current
-            return outputs
-        finally:
+            with self.placement.mesh.meeting():
+                yield
+        except BaseException as error:
             for i in self.written:
-                copies.of(given[i]).current &= current
+                copies.of(given[i]).current = frozenset()
+            if isinstance(error, tf.errors.OpError):
+                self.executable.explain(error)
+            raise
 
     def _memory(self, rows: int, shapes: Sequence[Sequence[int | None]], parts: int) -> Memory:
         placement = dataclasses.replace(self.placement, parts=parts)

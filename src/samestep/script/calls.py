@@ -12,6 +12,7 @@ import tensorflow as tf
 from samestep.cluster import topology
 from samestep.compat import scripts
 from samestep.script.functions import Function
+from samestep.script.overlap import Overlap
 from samestep.script.resume.fits import Fits
 from samestep.script.resume.keeper import Call
 from samestep.script.session import Session
@@ -33,6 +34,7 @@ class Functions:
         """`fits` is None for a script without a run folder."""
         self._session, self._fits = session, fits
         self._local, self._devices = threading.local(), threading.RLock()
+        self.overlap = Overlap(self._devices)
         self._all: weakref.WeakSet[Function] = weakref.WeakSet()
         self.around_a_call: Callable[[], contextlib.AbstractContextManager[None]] = (
             contextlib.nullcontext
@@ -76,6 +78,7 @@ class Functions:
             function.on_call(False)
             return None
         try:
+            self.overlap.wait()
             if self._fits is None:
                 return function(arguments, captured)
             return self._fits.call(make_call(function, arguments, captured))

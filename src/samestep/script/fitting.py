@@ -70,11 +70,12 @@ class Fitting:
                 return stock(*args, **kwargs)
 
         def fit(stock: Any, *args: Any, **kwargs: Any) -> Any:
-            with self.functions.one_fit_at_a_time(), progress.training():
+            with self.functions.one_fit_at_a_time(), progress.training(), overlap.fit():
                 return stock(*args, **kwargs)
 
+        overlap = self.functions.overlap
         return [
-            *(self.fits.patches(library, trainer) if self.fits else []),
+            *(self.fits.patches(library, trainer) if self.fits else overlap.patches(library)),
             (trainer, "fit", fit),
             *((trainer, name, predict) for name in ("predict", "predict_on_batch")),
         ]
@@ -105,16 +106,19 @@ class _Steps:
         if fits and self._kind == "train" and (fit := fits.of(self._model)):
             return fit.execute(self)
         spec = getattr(iterator, "element_spec", None)
+        overlap = self._fitting.functions.overlap
+        overlaps = self._kind == "train" and overlap.is_allowed and look_ahead.reads_ahead(iterator)
         try:
             with self._fitting.session.waiting_for_input(self._kind == "train"):
-                batch = look_ahead.next_batch(iterator)
+                batch = look_ahead.next_batch(iterator, goes_on=not overlap.is_busy)
         except StopIteration:
             self.meet_the_end(spec)
             raise
-        logs = self.step(batch, spec)
+        logs = self.step(batch, spec, overlaps=overlaps)
         with contextlib.suppress(StopIteration):
             for _ in range(fit_loops.steps_per_execution(self._model) - 1):
-                logs = self.step(look_ahead.next_batch(iterator), spec)
+                batch = look_ahead.next_batch(iterator, goes_on=not overlap.is_busy)
+                logs = self.step(batch, spec, overlaps=overlaps)
         return logs
 
     def meet_the_end(self, spec: Any) -> None:
@@ -134,19 +138,18 @@ class _Steps:
             random.setstate(states[0])
             np.random.set_state(states[1])
 
-    def step(self, batch: Any, spec: Any) -> Any:
+    def step(self, batch: Any, spec: Any, *, overlaps: bool = False) -> Any:
         progress.step()
         functions, flat = self._fitting.functions, tf.nest.flatten(batch)
         plain = (
             all(isinstance(x, tf.Tensor) for x in flat) and not tf.config.functions_run_eagerly()
         )
         key = (_structure(batch), *map(scripts.shape_and_type, flat)) if plain else None
-        known = self._known.get(key)
-        if (
-            known is not None
-            and (outputs := functions.run(known, flat, known.captured)) is not None
-        ):
-            return scripts.pack_outputs(known.concrete, outputs)
+        if (known := self._known.get(key)) is not None:
+            run = functools.partial(functions.run, known, flat, known.captured)
+            outputs = functions.overlap.step(known, key, flat, run) if overlaps else run()
+            if outputs is not None:
+                return scripts.pack_outputs(known.concrete, outputs)
         self.is_traced = True
         with functions.of_keras(self._kind) as calls, self._seeds():
             if plain and isinstance(self._model, models.Keras3Model):

@@ -19,9 +19,9 @@ from samestep.graph.reading import Concrete
 from samestep.partition.placement import Placement
 from samestep.runs import environment
 from samestep.runtime import copies, shards, spread, tuning
-from samestep.runtime.checking import reports
+from samestep.runtime.checking import reports, whole
 from samestep.runtime.room import Room
-from samestep.runtime.spread import Program, Spread
+from samestep.runtime.spread import Program, Repeat, Spread
 from samestep.script import batches, checks
 from samestep.script.accounts import Account
 from samestep.script.session import Session
@@ -145,6 +145,29 @@ class Function:
             return self._room.call(in_this_layout, run, inputs, prepared.rows)
         finally:
             self.on_call(prepared.is_spread and self.is_rewritten)
+
+    def repeat(self, arguments: list[tf.Tensor]) -> Repeat | None:
+        """The call that has just been made, if it may run while Python goes on."""
+        program, rows, is_spread = self.prepared(arguments, self.captured)
+        if (
+            program is None
+            or program.workers.count > 1  # They compare each batch first.
+            or self._session.is_profiled
+            or not self.engine.operations.isdisjoint(whole.TELLING)
+            or any(operations.of(op).effect == "python" for op in self.engine.operations)
+            or any(operations.of(op).role == "iterator" for op in self.engine.operations)
+            or any(copies.of(tensor).volatile for tensor in self.captured)
+        ):
+            return None
+        own = program.repeat([*arguments, *self.captured], rows, len(arguments))
+
+        def call(batch: list[tf.Tensor]) -> list[tf.Tensor]:
+            outputs = own.call(batch)
+            self.account.calls += 1
+            self.on_call(is_spread)
+            return outputs
+
+        return own._replace(call=call)
 
     def split(self, engine: Spread, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         """Call it through this engine, which is its own or one of the check's."""

@@ -24,8 +24,12 @@ def patches() -> list[Patch]:
     return [(tf.data.Dataset, "__iter__", iterate)]
 
 
-def next_batch(iterator: Iterator[Any]) -> Any:
-    """As `next`, for an iterator that nobody else reads."""
+def reads_ahead(iterator: Iterator[Any]) -> bool:
+    return hasattr(iterator, _ATTRIBUTE)
+
+
+def next_batch(iterator: Iterator[Any], *, goes_on: bool = True) -> Any:
+    """As `next`, for an iterator that nobody else reads. If it `goes_on`, it takes one more."""
     if not hasattr(iterator, _ATTRIBUTE):
         return next(iterator)
     coming = getattr(iterator, _ATTRIBUTE)
@@ -33,5 +37,6 @@ def next_batch(iterator: Iterator[Any]) -> Any:
     batch = coming.result() if coming else next(iterator, None)
     if batch is None:
         raise StopIteration
-    setattr(iterator, _ATTRIBUTE, _pool.submit(next, iterator, None))
+    if goes_on:
+        setattr(iterator, _ATTRIBUTE, _pool.submit(next, iterator, None))
     return batch

@@ -80,6 +80,10 @@ class Session:
     def has_a_chosen_layout(self) -> bool:
         return self._resources != Resources()
 
+    @property
+    def is_profiled(self) -> bool:
+        return self._profile is not None
+
     def note_optimizer(self, stock_init: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(optimizer, *args, **kwargs)
         self.optimizers.add(optimizer)
