@@ -1,5 +1,7 @@
 """`fit` queues its steps where no callback can tell, and ends as under plain Python."""
 
+import sys
+
 import forked_scripts
 import numpy as np
 import pytest
@@ -61,6 +63,32 @@ fit("after the errors")
 print()
 print(json.dumps(result))
 """
+
+
+PIPELINES = """\
+import json, os, time
+import keras, numpy as np, tensorflow as tf
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
+model.compile("sgd", "mse")
+rows = tf.data.Dataset.from_tensor_slices((np.ones((40, 3)), np.ones((40, 3)))).batch(4)
+model.fit(rows.cache("cache").take(3).prefetch(1), epochs=20, verbose=0, shuffle=False)
+
+def threads():
+    time.sleep(1)
+    return len(os.listdir("/proc/self/task"))
+
+model.fit(rows.prefetch(tf.data.AUTOTUNE), epochs=3, verbose=0, shuffle=False)
+before = threads()
+model.fit(rows.prefetch(tf.data.AUTOTUNE), epochs=30, verbose=0, shuffle=False)
+print(json.dumps([int(model.optimizer.iterations), threads() - before]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts threads in /proc.")
+def test_each_epochs_iterator_is_closed_and_a_cache_is_unlocked_in_time(tmp_path):
+    steps, new_threads = forked_scripts.run(tmp_path, PIPELINES, "run", "train.py").result
+    assert steps == 20 * 3 + 33 * 10
+    assert new_threads < 10  # An open iterator has two.
 
 
 @pytest.mark.parametrize("library", ["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])

@@ -1,6 +1,16 @@
 """What a `tf.data.Dataset` tells of its pipeline only through private names."""
 
+import functools
+from collections.abc import Callable
+
 import tensorflow as tf
+
+from samestep.compat import runtime, versions
+
+with versions.private_names():
+    from tensorflow.python.eager import context
+
+    _ANONYMOUS = context.anonymous_name()
 
 _BATCHING = ("_BatchDataset", "_ParallelBatchDataset", "_PaddedBatchDataset")
 _FLATTENING = ("_UnbatchDataset", "_FlatMapDataset", "_InterleaveDataset", "_ParallelInterleave")
@@ -29,3 +39,22 @@ def ends_in_prefetch(dataset: tf.data.Dataset) -> bool:
     while type(dataset).__name__ == "_OptionsDataset":
         (dataset,) = dataset._inputs()
     return type(dataset).__name__ == "_PrefetchDataset"
+
+
+def caches_in_a_file(dataset: tf.data.Dataset) -> bool:
+    stages = [dataset]
+    for stage in stages:  # A pipeline can be deeper than Python's stack.
+        stages += stage._inputs()
+    return any(type(one).__name__ == "CacheDataset" and one._filename.numpy() for one in stages)
+
+
+def hold(iterator: tf.data.Iterator) -> Callable[[], None]:
+    """Keep an iterator's threads and buffers until the result is called.
+
+    TensorFlow then frees them in an operation, and so lets other Python threads run meanwhile.
+    """
+    resource = iterator._iterator_resource
+    with tf.device(resource.device):
+        box = tf.raw_ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=_ANONYMOUS)
+        runtime.assign_unheard(box, tf.raw_ops.OptionalFromValue(components=[resource]))
+        return functools.partial(runtime.assign_unheard, box, tf.raw_ops.OptionalNone())

@@ -1,7 +1,11 @@
-"""Taking the next batch from tf.data while the present step runs, and no device has to wait."""
+"""Taking tf.data's next batch, and closing its last iterator, while the present step runs."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -9,16 +13,22 @@ import tensorflow as tf
 from samestep.compat import datasets
 from samestep.compat.patching import Patch
 
-_ATTRIBUTE = "samestep_next_batch"
+_ATTRIBUTE = "samestep_reader"
 _pool = ThreadPoolExecutor(4, thread_name_prefix="samestep-batches")
+
+
+@dataclass
+class _Reader:
+    may_close_late: bool  # Until that has been arranged.
+    coming: Future[Any] | None = None
 
 
 def patches() -> list[Patch]:
     def iterate(stock: Any, dataset: tf.data.Dataset) -> Any:
         iterator = stock(dataset)
         # Only a pipeline that already reads ahead is sure not to mind.
-        if datasets.ends_in_prefetch(dataset):
-            setattr(iterator, _ATTRIBUTE, None)
+        if tf.executing_eagerly() and datasets.ends_in_prefetch(dataset):
+            setattr(iterator, _ATTRIBUTE, _Reader(not datasets.caches_in_a_file(dataset)))
         return iterator
 
     return [(tf.data.Dataset, "__iter__", iterate)]
@@ -30,13 +40,21 @@ def reads_ahead(iterator: Iterator[Any]) -> bool:
 
 def next_batch(iterator: Iterator[Any], *, goes_on: bool = True) -> Any:
     """As `next`, for an iterator that nobody else reads. If it `goes_on`, it takes one more."""
-    if not hasattr(iterator, _ATTRIBUTE):
+    if (reader := getattr(iterator, _ATTRIBUTE, None)) is None:
         return next(iterator)
-    coming = getattr(iterator, _ATTRIBUTE)
-    setattr(iterator, _ATTRIBUTE, None)
+    # Closing an iterator can wait for its autotuner to wake, which sleeps for up to an epoch. A
+    # cache's file is locked until then.
+    if reader.may_close_late:
+        weakref.finalize(reader, _on_a_thread, datasets.hold(iterator)).atexit = False
+    coming, reader.coming, reader.may_close_late = reader.coming, None, False
     batch = coming.result() if coming else next(iterator, None)
     if batch is None:
         raise StopIteration
     if goes_on:
-        setattr(iterator, _ATTRIBUTE, _pool.submit(next, iterator, None))
+        reader.coming = _pool.submit(next, iterator, None)
     return batch
+
+
+def _on_a_thread(action: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # Python is exiting.
+        threading.Thread(target=action, name="samestep-closing").start()
