@@ -38,6 +38,7 @@ LAYOUTS = {
     "2-pinned-workers": (2, 1, True),
 }
 LEAST_ROUNDS, INTERVAL = 5, 0.05
+EAGER = "mlp", "resnet"
 ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}
 
 
@@ -57,7 +58,7 @@ class Contender:
 
 CONTENDERS = {
     "samestep": Contender("on_samestep.train", tuple(LAYOUTS)),
-    "run": Contender("on_run.fit"),
+    "run": Contender("on_run.fit", ("1-device", "2-devices", "2-pinned-workers")),
     "virtual": Contender("on_samestep.train", ("2-devices", "2-pinned-workers"), {"virtual": True}),
     **{
         f"without {part}": Contender(
@@ -77,6 +78,8 @@ CONTENDERS = {
     "loop": Contender(
         "on_tensorflow.loop", ("1-device", "2-devices", "2-pinned-workers"), {}, ONEDNN
     ),
+    "eager, run": Contender("on_run.eager", ("1-device",), workloads=EAGER),
+    "eager": Contender("on_tensorflow.eager", ("1-device",), {}, ONEDNN, workloads=EAGER),
     "JAX": Contender("on_jax.fit", environment={"KERAS_BACKEND": "jax"}, needs="jax"),
     "PyTorch": Contender("on_torch.train", needs="torch"),
 }
@@ -154,10 +157,10 @@ def first_step(*arguments):
         return entry.result()["first_step"]
 
 
-def base_of(layout, entries):
-    """The contender that the others are compared with: `run`, or else the first."""
+def base_of(layout, name, entries):
+    """The contender that this one is compared with: its script under `run`, or else the first."""
     first = next(entry for key, entry in entries.items() if key[0] == layout)
-    return entries.get((layout, "run"), first)
+    return entries.get((layout, "eager, run" if "eager" in name else "run"), first)
 
 
 def race(workload, layouts, names, rounds, starts):
@@ -175,7 +178,7 @@ def race(workload, layouts, names, rounds, starts):
                     entries[layout, name] = entry
                 else:
                     print(f"| {workload} | {layout} | {name} | fails | | | |", flush=True)
-        bases = {key: base_of(key[0], entries) for key in entries}
+        bases = {key: base_of(*key, entries) for key in entries}
         racing = set(entries.values())
         for number in range(1, rounds + 1):
             for entry in (entry for entry in entries.values() if entry in racing):

@@ -72,14 +72,17 @@ def compiled(workload, own_step, **options):
 
 
 def fit(trial, model, data):
-    """A `fit` for each epoch. One long one would hold an idle iterator, which is slow to close."""
-    hooks = {"on_train_batch_begin": trial.batch_begins, "on_train_batch_end": trial.stepped}
-    options = {"verbose": 0, "callbacks": [keras.callbacks.LambdaCallback(**hooks)]}
+    """A `fit` for each epoch, so that closing its iterator is not timed, which can take long."""
+    options = {"verbose": 0}
     if isinstance(data, tf.data.Dataset):
         options["shuffle"] = False
     else:
         options["batch_size"] = trial.workload.batch
     data = data if isinstance(data, tuple) else (data,)
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=trial.stepped)
     while True:
-        model.fit(*data, **options)
+        model.fit(*data, callbacks=[clock], **options)
         trial.epoch_ended()
+        clock = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda *_: trial.begin(), on_epoch_end=trial.stepped
+        )

@@ -1,4 +1,4 @@
-"""The `fit` script of the stock contender, written for one device, under `samestep run`."""
+"""The scripts of the stock contenders, written for one device, under `samestep run`."""
 
 import dataclasses
 
@@ -10,5 +10,11 @@ import samestep.script.enabling  # (importing is not timed)
 
 
 def fit(trial):
+    trial.use_tf_config()
     samestep.enable(trial.devices)
     on_tensorflow.fit(dataclasses.replace(trial, devices=1), tuned=True, own_devices=False)
+
+
+def eager(trial):
+    samestep.enable(trial.devices)
+    on_tensorflow.eager(trial)

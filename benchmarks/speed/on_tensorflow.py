@@ -1,6 +1,7 @@
-"""Stock TensorFlow: Keras's `fit`, and a loop around `strategy.run`.
+"""Stock TensorFlow: Keras's `fit`, a loop around `strategy.run`, and an eager loop.
 
-Neither keeps the promise: batch statistics are local, and replicas draw the same noise.
+Under a strategy, neither keeps the promise: batch statistics are local, and replicas draw the same
+noise.
 """
 
 import on_keras
@@ -81,4 +82,18 @@ def loop(trial):
             if number in (0, workload.steps - 1):
                 float(loss)  # Waits for a GPU.
                 trial.stepped()
+        trial.epoch_ended()
+
+
+def eager(trial):
+    """A GradientTape loop with no `tf.function`, which reads each step's loss."""
+    workload, step, arrays = trial.workload, trial.workload.step(), trial.workload.arrays()
+    trial.begin()
+    model, optimizer = workload.keras_model(), workload.keras_optimizer()
+    batches = on_keras.dataset(trial, arrays, tuned=True)
+    while True:
+        for number, batch in enumerate(batches):
+            trial.batch_begins(number)
+            float(update({"loss": model}, lambda rows: step(model, rows, True), optimizer, batch))
+            trial.stepped()
         trial.epoch_ended()

@@ -34,7 +34,7 @@ def train(trial):
         address = f"tcp://{trial.addresses[0]}"
         torch.distributed.init_process_group(backend, address, world_size=count, rank=rank)
         model = torch.nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False)
-    if workload.has_own_step:
+    if workload.uses_adam:
         optimizer = torch.optim.Adam(model.parameters(), ADAM["learning_rate"], fused=True)
     else:
         optimizer = torch.optim.SGD(model.parameters(), *SGD.values(), fused=True)

@@ -4,7 +4,7 @@ import torch
 import workloads
 from torch import nn
 from torch.nn import functional
-from workloads import CLASSES, LENGTH, TOKENS, UNITS, WIDTH
+from workloads import BLOCKS, CLASSES, DEPTH, HEADS, LENGTH, TOKENS, UNITS, WIDTH
 
 
 class Classifier(nn.Sequential):
@@ -109,4 +109,26 @@ class Translator(nn.Module):
         )
 
 
-MODELS = {"mlp": mlp, "resnet": resnet, "dcgan": Dcgan, "translator": Translator, "jpeg": jpeg}
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean(1)
+
+
+def transformer():
+    blocks = [
+        nn.TransformerEncoderLayer(DEPTH, HEADS, 4 * DEPTH, 0.1, batch_first=True)
+        for _ in range(BLOCKS)
+    ]
+    for block in blocks:  # As in Keras's, only the two results are dropped out.
+        block.self_attn.dropout, block.dropout = 0.0, nn.Identity()
+    return Classifier(nn.Embedding(TOKENS, DEPTH), *blocks, Mean(), nn.Linear(DEPTH, CLASSES))
+
+
+MODELS = {
+    "mlp": mlp,
+    "resnet": resnet,
+    "dcgan": Dcgan,
+    "translator": Translator,
+    "transformer": transformer,
+    "jpeg": jpeg,
+}

@@ -12,6 +12,7 @@ from PIL import Image
 CLASSES = 100
 WIDTH = 16  # Of the ResNet's first stage.
 TOKENS, LENGTH, UNITS = 4000, 10, 256  # The translator's vocabularies, sentences and states.
+WORDS, DEPTH, HEADS, BLOCKS = 32, 128, 4, 2  # The Transformer's rows, states and layers.
 JPEG_SIDE, JPEG_INPUT, JPEG_CLASSES = 256, 64, 8
 SGD, ADAM = {"learning_rate": 0.01, "momentum": 0.9}, {"learning_rate": 2e-4}
 
@@ -35,6 +36,10 @@ class Workload:
     def has_own_step(self):
         return self.name in ("dcgan", "translator")
 
+    @property
+    def uses_adam(self):
+        return self.has_own_step or self.name == "transformer"
+
     def arrays(self):
         random = np.random.default_rng(0)
         if self.name == "dcgan":
@@ -45,6 +50,8 @@ class Workload:
             return tuple(np.where(np.arange(LENGTH) < lengths, ids, 0))
         shape = (256,) if self.name == "mlp" else (32, 32, 3)
         x = random.standard_normal((self.rows, *shape), np.float32)
+        if self.name == "transformer":
+            x = random.integers(0, TOKENS, (self.rows, WORDS), np.int32)
         return x, random.integers(0, CLASSES, self.rows, np.int32)
 
     def write_jpegs(self, folder):
@@ -71,6 +78,14 @@ class Workload:
         if self.name == "translator":
             options = {"units": UNITS, "attention": "general", "dropout": 0.25}
             return translate_model.build(TOKENS, TOKENS, **options)
+        if self.name == "transformer":
+            x = layers.Embedding(TOKENS, DEPTH)(ids := keras.Input((WORDS,), dtype="int32"))
+            for _ in range(BLOCKS):
+                attended = layers.MultiHeadAttention(HEADS, DEPTH // HEADS)(x, x)
+                x = layers.LayerNormalization()(x + layers.Dropout(0.1)(attended))
+                mixed = layers.Dense(DEPTH)(layers.Dense(4 * DEPTH, "relu")(x))
+                x = layers.LayerNormalization()(x + layers.Dropout(0.1)(mixed))
+            return keras.Model(ids, layers.Dense(CLASSES)(layers.GlobalAveragePooling1D()(x)))
         if self.name == "mlp":
             hidden = [layers.Dense(256, "relu") for _ in range(5)]
             body = [keras.Input((256,)), *hidden, layers.Dropout(0.1)]
@@ -82,7 +97,7 @@ class Workload:
     def keras_optimizer(self):
         import keras
 
-        return keras.optimizers.Adam(**ADAM) if self.has_own_step else keras.optimizers.SGD(**SGD)
+        return keras.optimizers.Adam(**ADAM) if self.uses_adam else keras.optimizers.SGD(**SGD)
 
     def step(self):
         """A function `(model, batch, training)` that returns unreduced losses by name."""
@@ -108,6 +123,7 @@ WORKLOADS = {
         Workload("resnet", 128, 4),
         Workload("dcgan", 64, 8),
         Workload("translator", 128, 4),
+        Workload("transformer", 64, 6),
         Workload("jpeg", 128, 24),
     )
 }
