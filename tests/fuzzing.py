@@ -362,7 +362,7 @@ def _racing(step):
     """
     places = {"average": -4, "scatter": -4, "decay": -3, "total": -3, "count": -2, "generator": -1}
     inner = repr([one.blocks for one in (*step.statements, *step.afterwards)])
-    return {place for name, place in places.items() if re.search(rf"(\[|, ){name}:", inner)}
+    return {place for name, place in places.items() if re.search(rf"([(\[]|, ){name}:", inner)}
 
 
 def _smaller(statements) -> Iterator[tuple[Statement, ...]]:
