@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from samestep.graph import operations
 from samestep.graph.reading import Concrete
-from samestep.runtime import room
+from samestep.runtime import heap, room
 from samestep.runtime.checking import first_call
 from samestep.runtime.checking.first_call import FirstCall, Inputs, Verdict
 from samestep.runtime.checking.surveying import CannotCheck
@@ -53,7 +53,12 @@ def check(
     call = first_call.unless_it_cannot(prepare)
     if isinstance(call, Verdict):
         return call, None
-    return call.compare(few), None if few else call
+    verdict = call.compare(few)
+    if few is None:
+        return verdict, call
+    del call  # It may hold a second trace of the step, and the whole batch needs the room.
+    heap.release_memory()
+    return verdict, None
 
 
 def _few_rows(program: Program, rows: int, arguments: Sequence[tf.Tensor]) -> Inputs | None:

@@ -5,12 +5,9 @@ read are replaced and never changed. A request keeps a reference to the version 
 an unloaded version is freed when its last request ends.
 """
 
-import ctypes
 import dataclasses
-import gc
 import logging
 import math
-import sys
 import threading
 import time
 from collections.abc import Hashable
@@ -18,6 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samestep.errors import InputError, SamestepError
+from samestep.runtime import heap
 from samestep.serve import storage
 from samestep.serve.config import ModelConfig, Settings
 from samestep.serve.metrics import Metrics
@@ -198,7 +196,7 @@ class Model:
             log.info("%s: version %d is unloaded", self.name, number)
         # This is repeated at the next poll, when the requests that were in flight have ended.
         if numbers or self._has_just_unloaded:
-            _release_memory()
+            heap.release_memory()
         self._has_just_unloaded = bool(numbers)
 
     def _set(self, number: int, version: _Version) -> None:
@@ -245,7 +243,7 @@ class Models:
             self.by_name = models
             if removed:
                 log.info("unloaded %s", ", ".join(sorted(removed)))
-                _release_memory()
+                heap.release_memory()
             return [problem for problem in problems if problem]
 
     def watch(self, stop: threading.Event) -> None:
@@ -292,10 +290,3 @@ def _refresh(model: Model) -> str:
         problem = f"{error} The labels stay as they were."
     model.log_problem(problem)
     return problem
-
-
-def _release_memory() -> None:
-    """A graph is full of reference cycles, and glibc keeps what is freed unless it is asked."""
-    gc.collect()
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

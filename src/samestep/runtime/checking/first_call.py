@@ -48,8 +48,12 @@ class Verdict:
 @dataclass
 class _Result:
     values: list[np.ndarray]  # The outputs, and then the variables that it writes.
-    changes: list[np.ndarray]
+    before: list[np.ndarray | None]  # What each of those variables held.
     outputs: list[tf.Tensor]
+
+    def change(self, i: int) -> np.ndarray:
+        """One at a time, since all of them would be one more copy of the model."""
+        return rounding.change(self.values[i], self.before[i])
 
 
 class FirstCall:
@@ -107,8 +111,8 @@ class FirstCall:
 
         gaps = list(map(rounding.distance, ours.values, theirs.values))
         allowed = [
-            rounding.allowance(value, changed, survey.epsilon)
-            for value, changed in zip(theirs.values, theirs.changes, strict=True)
+            rounding.allowance(value, theirs.change(i), survey.epsilon)
+            for i, value in enumerate(theirs.values)
         ]
 
         def beyond() -> list[int]:
@@ -116,7 +120,7 @@ class FirstCall:
 
         def allow(times: float, moved: _Result, result: _Result) -> None:
             for i in beyond():
-                effect = rounding.distance(moved.changes[i], result.changes[i])
+                effect = rounding.distance(moved.change(i), result.change(i))
                 allowed[i] = max(allowed[i], times * effect)
 
         counters, has_moved = [counter.numpy() for counter in self._engine.counters], False
@@ -139,7 +143,7 @@ class FirstCall:
                 allow(times, self._run(other, given), theirs)
 
         if self._any(bool(beyond())):
-            sizes = {i: rounding.size_of(theirs.changes[i]) or 1.0 for i in beyond()}
+            sizes = {i: rounding.size_of(theirs.change(i)) or 1.0 for i in beyond()}
             figures = {self._name(i): (gaps[i] / s, allowed[i] / s) for i, s in sizes.items()}
             return self._explain(given, figures)
         if is_real and has_moved:
@@ -170,8 +174,8 @@ class FirstCall:
             after = {i: _value(given[i]) for i in self._written}
         finally:
             _assign(given, others)
-        changes = [rounding.change(value, start[i]) for i, value in after.items()]
-        return _Result([*kept, *after.values()], [*kept, *changes], outputs)
+        before = [None] * len(kept) + [start[i] for i in after]
+        return _Result([*kept, *after.values()], before, outputs)
 
     def _real(self, given: Inputs) -> list[tf.Tensor]:
         return self._split(self._engine, given)
