@@ -68,7 +68,8 @@ def take_part(module, order):
 
 def main():
     module = importlib.import_module(sys.argv[1])
-    for line in sys.stdin:
+    # Not `for`: under `run`, seeds depend on its variable, which differs between the workers.
+    while line := sys.stdin.readline():
         if not os.fork():
             try:
                 take_part(module, json.loads(line))
