@@ -1,11 +1,14 @@
-"""Count the all-reduces of a training step and their bytes, and predict efficiency from them.
+"""Count the all-reduces of a training step and their bytes, and predict efficiency.
 
-python benchmarks/collectives.py
+    python benchmarks/collectives.py
+
+The prediction also uses the kernel launches that launches.py counts.
 """
 
 import samestep  # isort: skip
 
 import keras
+import launches
 import numpy as np
 
 from samestep.recipes.image import models as image_models
@@ -13,11 +16,9 @@ from samestep.recipes.image import models as image_models
 # Assumptions, not measurements. For each cluster: GPUs, seconds for a small all-reduce, and the
 # bytes a second of the slowest link of the ring.
 CLUSTERS = {"8 GPUs": (8, 50e-6, 100e9), "64 GPUs": (64, 200e-6, 12.5e9)}
-# Model, picture size, classes, and the seconds that one GPU is assumed to take for its rows.
-JOBS = {
-    "ResNet-18, 32 px": ("resnet18", 32, 100, 0.015),
-    "ResNet-50, 224 px": ("resnet50", 224, 1000, 0.130),
-}
+COMPUTE = {"resnet18": 0.015, "resnet50": 0.130}  # Seconds that one GPU takes for its rows.
+# A host's GPUs, its seconds for a launch, and its seconds for Keras's loop and the batch.
+GPUS_OF_A_HOST, LAUNCH, LOOP = 8, 5e-6, 1e-3
 WORDS = 30_000
 
 
@@ -45,18 +46,27 @@ def language_model():
     return keras.Sequential([keras.layers.Embedding(WORDS, 32), keras.layers.Dense(WORDS)])
 
 
-def efficiency(sizes, compute, gpus, latency, bandwidth):
+def efficiency(sizes, compute, host, cluster):
+    gpus, latency, bandwidth = cluster
     ring = 2 * (gpus - 1) / gpus * sum(sizes) / bandwidth
-    return compute / (compute + len(sizes) * latency + ring)
+    return compute / max(compute + len(sizes) * latency + ring, host)
 
 
 if __name__ == "__main__":
-    for title, (*job, compute) in JOBS.items():
-        *small, fused = sizes = sums_of_a_resnet(*job)
-        print(f"{title}: {len(small)} sums of {sum(small):,} bytes in all, and one of {fused:,}")
-        for name, cluster in CLUSTERS.items():
-            both = (efficiency(some, compute, *cluster) for some in (sizes, [fused]))
-            print("  predicted on {}: {:.0%}; with local batch norm {:.0%}".format(name, *both))
+    for model, counts in launches.under_run(COMPUTE).items():
+        *small, fused = sizes = sums_of_a_resnet(model, *launches.RESNETS[model])
+        print(f"{model}: {len(small)} sums of {sum(small):,} bytes in all, and one of {fused:,}")
+        each = counts["launches"] * LAUNCH
+        hosts = {"side by side": LOOP + each, "in turn": LOOP + GPUS_OF_A_HOST * each}
+        for how, host in hosts.items():
+            print(f"  {counts['launches']:.0f} launches a GPU, {how}: {host * 1e3:.1f} ms")
+            for name, cluster in CLUSTERS.items():
+                both = (
+                    efficiency(some, COMPUTE[model], host, cluster) for some in (sizes, [fused])
+                )
+                print(
+                    "    predicted on {}: {:.0%}; with local batch norm {:.0%}".format(name, *both)
+                )
     for rows, length in (4, 8), (16, 64):
         ids = np.random.default_rng(0).integers(WORDS, size=(rows, length))
         sent = sum(sums_of_a_step(language_model, ids, ids))
