@@ -229,9 +229,11 @@ def test_control_flow_of_tensorflow_1_is_right_and_spread(build):
     finally:
         v1.enable_control_flow_v2()
     old = imported(graph).prune(["x:0", "scale:0"], "y:0")
-    spreading.assert_as_on_one_device(lambda x: old(x, tf.constant(0.5, x.dtype)), [X])
-
+    program = spreading.assert_as_on_one_device(lambda x: old(x, tf.constant(0.5, x.dtype)), [X])
     # `prune` copies a loop in any order, and sometimes loses the shape of a TensorArray's rows.
+    if build is not old_scan:
+        assert program.plan.estimate(7).split == 1
+
     def with_its_shapes(x):
         fed = {"x:0": x, "scale:0": tf.constant(0.5, x.dtype)}
         return tf.import_graph_def(graph.as_graph_def(), fed, ["y:0"])[0]
