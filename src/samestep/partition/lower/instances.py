@@ -10,7 +10,7 @@ from samestep.compat import runtime
 from samestep.graph.building import Builder, attribute
 from samestep.graph.nodes import Node, Slice, Value
 from samestep.partition import sharding
-from samestep.partition.lower import compiling
+from samestep.partition.lower import compiling, cpu_kernels
 from samestep.partition.lower.scope import Length, Place, Scope, device_of
 from samestep.partition.plan.decisions import Decision
 from samestep.partition.shapes.contents import entries
@@ -90,6 +90,9 @@ def write(scope: Scope, node: Node, place: Place, given: list[Value]) -> list[Va
         return [_on_two_rows(scope, node, decision, place, given)]
     if node.op == "AddN" and len(given) > 2 and node.outputs[0].dtype.is_floating:
         return [_added_in_order(scope, builder, node, given)]
+    is_plain = not (scope.placement.mesh.on_gpus or scope.lowering.xla(node))
+    if is_plain and (result := cpu_kernels.write(builder, node, given, scope.facts)):
+        return [result]
 
     attrs = dict(signature.attrs) if signature else {}
     if node.op == "AssignVariableOp" and decision.runs == SHARDED:
