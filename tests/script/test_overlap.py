@@ -60,6 +60,13 @@ for name, row in (("error", 60), ("error in the last full batch", 90)):
     for average in model.non_trainable_weights:
         average.assign(np.ones(5))
 fit("after the errors")
+clock = model.optimizer.iterations
+rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(2)
+for name, read in (("free pipeline", lambda: 0), ("pipeline that reads the step", lambda: clock)):
+    queued.clear()
+    shifted = rows.map(lambda x, y: (x + 0 * tf.cast(read(), x.dtype), y))
+    model.fit(shifted.prefetch(1), verbose=0, shuffle=False)
+    result[name] = {"values": weights(), "queued": len(queued)}
 print()
 print(json.dumps(result))
 """
@@ -107,3 +114,5 @@ def test_queued_steps_give_the_result_of_plain_python(tmp_path, library):
     assert ours["quiet"]["queued"] > 15
     assert ours["after the errors"]["queued"] > 15
     assert ours["error"]["queued"] > 3
+    assert ours["free pipeline"]["queued"] > 40
+    assert ours["pipeline that reads the step"]["queued"] == 0

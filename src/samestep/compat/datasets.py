@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
-from samestep.compat import runtime, versions
+from samestep.compat import pipelines, runtime, versions
 
 with versions.private_names():
     from tensorflow.python.eager import context
@@ -42,10 +43,38 @@ def ends_in_prefetch(dataset: tf.data.Dataset) -> bool:
 
 
 def caches_in_a_file(dataset: tf.data.Dataset) -> bool:
+    stages = _stages(dataset)
+    return any(type(one).__name__ == "CacheDataset" and one._filename.numpy() for one in stages)
+
+
+def captured(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """What the pipeline's functions use from outside, such as the handles of variables."""
+    functions = (one for stage in _stages(dataset) for one in pipelines.functions(stage))
+    return [tensor for function in functions for tensor in function.captured_inputs]
+
+
+def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     stages = [dataset]
     for stage in stages:  # A pipeline can be deeper than Python's stack.
         stages += stage._inputs()
-    return any(type(one).__name__ == "CacheDataset" and one._filename.numpy() for one in stages)
+    return stages
+
+
+def next_or_none(iterator: tf.data.Iterator) -> Any:
+    """For a tuple of tensors, `next` spends most of its time on making the tuple."""
+    spec = iterator.element_spec
+    is_plain = type(spec) is tuple and all(type(one) is tf.TensorSpec for one in spec)
+    if not is_plain or context.is_async():
+        return next(iterator, None)
+    try:
+        flat = tf.raw_ops.IteratorGetNext(
+            iterator=iterator._iterator_resource,
+            output_types=iterator._flat_output_types,
+            output_shapes=iterator._flat_output_shapes,
+        )
+    except tf.errors.OutOfRangeError:
+        return None
+    return tuple(flat)
 
 
 def hold(iterator: tf.data.Iterator) -> Callable[[], None]:

@@ -94,11 +94,11 @@ def call_function(
 class Queue:
     """Runs calls in order, on a thread of TensorFlow's. After an error, it drops the rest."""
 
-    def __init__(self, length: int) -> None:
-        self._executor = executor.new_executor(True, in_flight_nodes_limit=length)
+    def __init__(self) -> None:
+        self._executor = executor.new_executor(True)
 
     def taking_calls(self) -> contextlib.AbstractContextManager[None]:
-        """In this block, a call returns at once unless the queue is full."""
+        """In this block, a call returns at once."""
         return context.executor_scope(self._executor)
 
     def wait(self) -> None:

@@ -107,18 +107,22 @@ class _Steps:
             return fit.execute(self)
         spec = getattr(iterator, "element_spec", None)
         overlap = self._fitting.functions.overlap
-        overlaps = self._kind == "train" and overlap.is_allowed and look_ahead.reads_ahead(iterator)
+
+        def step(batch: Any) -> Any:
+            overlaps = self._kind == "train" and overlap.is_allowed
+            overlaps = overlaps and look_ahead.may_run_far_ahead(iterator, of=overlap.uses)
+            return self.step(batch, spec, overlaps=overlaps)
+
         try:
             with self._fitting.session.waiting_for_input(self._kind == "train"):
                 batch = look_ahead.next_batch(iterator, goes_on=not overlap.is_busy)
         except StopIteration:
             self.meet_the_end(spec)
             raise
-        logs = self.step(batch, spec, overlaps=overlaps)
+        logs = step(batch)
         with contextlib.suppress(StopIteration):
             for _ in range(fit_loops.steps_per_execution(self._model) - 1):
-                batch = look_ahead.next_batch(iterator, goes_on=not overlap.is_busy)
-                logs = self.step(batch, spec, overlaps=overlaps)
+                logs = step(look_ahead.next_batch(iterator, goes_on=not overlap.is_busy))
         return logs
 
     def meet_the_end(self, spec: Any) -> None:

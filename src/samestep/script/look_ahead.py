@@ -20,6 +20,7 @@ _pool = ThreadPoolExecutor(4, thread_name_prefix="samestep-batches")
 @dataclass
 class _Reader:
     may_close_late: bool  # Until that has been arranged.
+    captured: list[tf.Tensor]
     coming: Future[Any] | None = None
 
 
@@ -28,14 +29,17 @@ def patches() -> list[Patch]:
         iterator = stock(dataset)
         # Only a pipeline that already reads ahead is sure not to mind.
         if tf.executing_eagerly() and datasets.ends_in_prefetch(dataset):
-            setattr(iterator, _ATTRIBUTE, _Reader(not datasets.caches_in_a_file(dataset)))
+            reader = _Reader(not datasets.caches_in_a_file(dataset), datasets.captured(dataset))
+            setattr(iterator, _ATTRIBUTE, reader)
         return iterator
 
     return [(tf.data.Dataset, "__iter__", iterate)]
 
 
-def reads_ahead(iterator: Iterator[Any]) -> bool:
-    return hasattr(iterator, _ATTRIBUTE)
+def may_run_far_ahead(iterator: Iterator[Any], of: Callable[[tf.Tensor], bool]) -> bool:
+    """Not if the pipeline reads a variable `of` the step, since it would see old values."""
+    reader = getattr(iterator, _ATTRIBUTE, None)
+    return reader is not None and not any(map(of, reader.captured))
 
 
 def next_batch(iterator: Iterator[Any], *, goes_on: bool = True) -> Any:
@@ -47,11 +51,11 @@ def next_batch(iterator: Iterator[Any], *, goes_on: bool = True) -> Any:
     if reader.may_close_late:
         weakref.finalize(reader, _on_a_thread, datasets.hold(iterator)).atexit = False
     coming, reader.coming, reader.may_close_late = reader.coming, None, False
-    batch = coming.result() if coming else next(iterator, None)
+    batch = coming.result() if coming else datasets.next_or_none(iterator)
     if batch is None:
         raise StopIteration
     if goes_on:
-        reader.coming = _pool.submit(next, iterator, None)
+        reader.coming = _pool.submit(datasets.next_or_none, iterator)
     return batch
 
 

@@ -3,12 +3,18 @@
 Once a step has run as usual, the same call is queued for each further batch of that shape, with
 nothing looked up again. That holds until anything else uses one of its variables, which first waits
 for the queue. Nothing is queued if a callback listens to batches, or off the main thread.
+
+Short steps are queued in bursts. Python then sleeps until all of them have run, which costs it far
+less than to wake up for each.
 """
 
+import collections
 import contextlib
 import functools
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -22,7 +28,23 @@ from samestep.script.functions import Function
 
 Outputs = list[tf.Tensor] | None
 
-_LENGTH = 2  # So a call returns when the one before it has ended.
+# The limits of a burst. Its time is how late the progress bar and Ctrl-C can be.
+_STEPS, _SECONDS, _BATCH_BYTES = 64, 0.2, 16 << 20
+
+
+class _Burst:
+    """How many steps may be in the queue at once."""
+
+    def __init__(self, batch: list[tf.Tensor]) -> None:
+        size = sum(math.prod(x.shape) * x.dtype.size for x in batch)
+        self._longest = min(_STEPS, _BATCH_BYTES // max(size, 1))
+        self._began = time.perf_counter()
+        self.length, self.queued = 1, 0
+
+    def start_the_next(self) -> None:
+        began, self._began = self._began, time.perf_counter()
+        in_time = _SECONDS * self.queued / max(self._began - began, 1e-6)
+        self.length, self.queued = max(1, int(min(in_time, self._longest))), 0
 
 
 class Overlap:
@@ -34,7 +56,9 @@ class Overlap:
         self._takes: Any = None  # The function and shapes of `_repeat`, as long as it holds.
         self._error: BaseException | None = None
         self._handles: set[int] = set()  # The ids of those that its step uses.
-        self._late: list[Callable[[], None]] = []  # What the progress bar has yet to be told.
+        self._burst = _Burst([])
+        # What the progress bar has yet to be told.
+        self._late: collections.deque[Callable[[], None]] = collections.deque()
         self._fits = 0
         self._is_allowed = self._is_watching = self._was_disturbed = False
         self.is_busy = False  # Whether the queue may hold steps.
@@ -58,24 +82,25 @@ class Overlap:
                 self._late.clear()
 
     def patches(self, library: ModuleType) -> list[Patch]:
-        """A progress bar is shown each queued step when the next has begun, and need not wait."""
+        """A progress bar is shown each queued step a burst later, and so need not wait for it."""
         callbacks, late = library.callbacks, self._late
 
-        def catch_up() -> None:
-            while late:
+        def catch_up(behind: int = 0) -> None:
+            while len(late) > behind:
                 with contextlib.suppress(tf.errors.OpError):  # The queue raises it too.
-                    late.pop()()
+                    late.popleft()()
 
         def on_batch_end(stock: Any, own: Any, *args: Any, **kwargs: Any) -> None:
             if not (self._fits and _on_the_main_thread() and type(own) is callbacks.CallbackList):
                 stock(own, *args, **kwargs)
                 return
-            catch_up()
             kinds = set(map(type, fit_loops.listeners(own)))
             self._is_allowed = kinds <= {callbacks.ProgbarLogger}
             if kinds and self.is_busy and self._is_allowed:
                 late.append(functools.partial(stock, own, *args, **kwargs))
+                catch_up(behind=self._burst.length)
             elif kinds:  # Else Keras 3 would fetch the logs for nobody.
+                catch_up()
                 stock(own, *args, **kwargs)
 
         def on_epoch_end(stock: Any, *args: Any, **kwargs: Any) -> None:
@@ -93,6 +118,10 @@ class Overlap:
     def is_allowed(self) -> bool:
         return self._is_allowed and _on_the_main_thread()
 
+    def uses(self, handle: tf.Tensor) -> bool:
+        """Whether the step that is queued, or was last, has this variable."""
+        return id(handle) in self._handles
+
     def step(
         self, function: Function, shapes: Any, batch: list[tf.Tensor], usual: Callable[[], Outputs]
     ) -> Outputs:
@@ -108,7 +137,7 @@ class Overlap:
         with self._devices:
             if outputs is not None and not self._was_disturbed:
                 self._repeat = function.repeat(batch)
-                self._takes = self._repeat and (function, shapes)
+                self._takes, self._burst = self._repeat and (function, shapes), _Burst(batch)
         return outputs
 
     def wait(self) -> None:
@@ -122,10 +151,15 @@ class Overlap:
 
     def _enqueue(self, batch: list[tf.Tensor]) -> Outputs:
         assert self._repeat
-        self._queue, self.is_busy = self._queue or runtime.Queue(_LENGTH), True
+        self._queue, self.is_busy = self._queue or runtime.Queue(), True
         try:
-            with self._repeat.guard(), self._queue.taking_calls():
-                return self._repeat.call(batch)
+            with self._repeat.guard():
+                if self._burst.queued >= self._burst.length:
+                    self._queue.wait()
+                    self._burst.start_the_next()
+                self._burst.queued += 1
+                with self._queue.taking_calls():
+                    return self._repeat.call(batch)
         except BaseException as error:
             self._takes, self._error = None, error
             raise
@@ -141,7 +175,7 @@ class Overlap:
 
     def _watch_variables(self) -> None:
         def heard(_op: str, handle: tf.Tensor) -> None:
-            if id(handle) in self._handles:
+            if self.uses(handle):
                 self._was_disturbed = True
                 self.wait()
 
