@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import io
 import shutil
@@ -140,6 +141,29 @@ def test_unreadable_files_are_named_and_skipped(tmp_path):
     causes = ["empty", "over the limit of 64 million", "over the limit", "not a picture", "damaged"]
     for line, name, cause in zip(images.skipped, bad, causes, strict=True):
         assert line.startswith(f"cat/{name}: {cause}")
+
+
+def test_jpegs_are_decoded_late_and_the_same_ones_are_skipped(tmp_path, monkeypatch):
+    random, picture = np.random.default_rng(0), Image.fromarray(np.tile(PIXELS, (9, 9, 1)))
+    files = {}
+    for number in range(400):
+        options = {"progressive": bool(number % 2), "subsampling": number % 3}
+        mode = random.choice(["RGB", "L", "CMYK"])
+        data = bytearray(encoded(picture.convert(mode), "JPEG", **options))
+        for place in random.integers(3, random.choice([200, len(data)]), number % 4):
+            data[place] = random.integers(256)
+        files[f"a/{number:03}.jpg"] = bytes(data[: None if number % 5 else random.integers(3, 999)])
+    whole = {}
+    for name, data in files.items():
+        with contextlib.suppress(InputError):
+            whole[name] = pictures.fit(pictures.decode(data), 8, 3)
+    assert 100 < len(whole) < 350
+
+    with monkeypatch.context() as patch:
+        patch.delattr(pictures, "fit")
+        images = open_images(write(tmp_path, files), size=8)
+    assert [images.name_of(row) for row in range(len(images))] == list(whole)
+    np.testing.assert_array_equal(images.rows_at(np.arange(len(images)))[0], list(whole.values()))
 
 
 @pytest.mark.parametrize("mapped", [0, 1 << 20])

@@ -84,7 +84,9 @@ def open_images(
     encoding: str | None = None,
     guess_range: bool = True,
 ) -> Images:
-    """Decode every picture once, so that no unreadable one turns up in the middle of training.
+    """Test every picture, so that no unreadable one turns up in the middle of training.
+
+    A JPEG is decoded in full only when its row is first read.
 
     Without a `size`, it is the usual short side of the pictures, up to 224. In a folder of IDX
     files, `held_out` picks the test files. `encoding` is that of file names that are not UTF-8.
@@ -177,10 +179,12 @@ def _from_files(
         """A hash of the file or the reason why it cannot be used, and whether it was rescaled."""
         try:
             data = files[row].read(pictures.MAX_FILE_BYTES)
-            pixels, rescaled = pictures.read(data, guess_range=guess_range)
+            later = pictures.is_jpeg(data)  # Other formats have no quicker test than decoding.
+            pixels, rescaled = pictures.read(data, guess_range=guess_range, draft=later)
         except InputError as error:
             return str(error), False
-        cache.put(row, pictures.fit(pixels, side, channels))
+        if not later:
+            cache.put(row, pictures.fit(pixels, side, channels))
         return int.from_bytes(hashlib.sha256(data).digest()[:7]), rescaled
 
     checked = _shared_among_workers(check, len(files))

@@ -38,18 +38,26 @@ def decode(data: bytes) -> np.ndarray:
     return read(data).pixels
 
 
-def read(data: bytes, *, guess_range: bool = True) -> Decoded:
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8\xff")
+
+
+def read(data: bytes, *, guess_range: bool = True, draft: bool = False) -> Decoded:
     """Decode to uint8 RGB: rotated as EXIF says, on white if transparent, and the first frame only.
 
     Args:
         guess_range: Whether to scale a picture of more than 8 bits as `bit_depth` says. Runs
             stored by version 0.1.0 were trained with one fixed scale, and keep it.
+        draft: Whether a JPEG may come at an eighth of its size. That is several times quicker, and
+            still finds the same damage.
     """
     too_large = InputError(f"over the limit of {MAX_PIXELS // 10**6} million pixels")
     try:
         opened = _open(data)
         if opened.width * opened.height > MAX_PIXELS:
             raise too_large
+        if draft:
+            opened.draft(None, (1, 1))
         image, rescaled = _eight_bits(opened, data, guess_range)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
