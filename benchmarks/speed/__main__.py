@@ -3,9 +3,9 @@
     pip install ".[benchmarks]" && python benchmarks/speed
 
 For each workload and layout, every contender starts in fresh processes and trains an untimed epoch.
-Then they take turns, an epoch each, so that a change in the machine's speed meets all alike.
-A ratio is the geometric mean of the rounds' own, and has a 95% interval. A contender leaves the
-race once that is within 0.05, or after --rounds.
+Then they take turns, an epoch each and in a new order each round, so that a change in the machine's
+speed meets all alike. A ratio is the geometric mean of the rounds' own, and has a 95% interval. A
+contender leaves the race once that is within 0.05, or within 5% of a ratio above 1.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import itertools
 import json
 import math
 import os
+import random
 import signal
 import socket
 import statistics
@@ -37,7 +38,7 @@ LAYOUTS = {
     "1-pinned-worker": (1, 1, True),
     "2-pinned-workers": (2, 1, True),
 }
-LEAST_ROUNDS, INTERVAL = 5, 0.05
+LEAST_ROUNDS, INTERVAL = 10, 0.05
 EAGER = "mlp", "resnet"
 ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}
 
@@ -78,6 +79,7 @@ CONTENDERS = {
     "loop": Contender(
         "on_tensorflow.loop", ("1-device", "2-devices", "2-pinned-workers"), {}, ONEDNN
     ),
+    "arithmetic": Contender("on_run.arithmetic", ("1-device",)),
     "eager, run": Contender("on_run.eager", ("1-device",), workloads=EAGER),
     "eager": Contender("on_tensorflow.eager", ("1-device",), {}, ONEDNN, workloads=EAGER),
     "JAX": Contender("on_jax.fit", environment={"KERAS_BACKEND": "jax"}, needs="jax"),
@@ -139,6 +141,10 @@ class Entry:
         ratio = math.exp(statistics.mean(logs))
         return ratio, ratio * stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
 
+    def is_settled_against(self, other):
+        ratio, interval = self.over(other)
+        return interval <= INTERVAL * max(ratio, 1)
+
     def close(self):
         for process in self._processes:
             os.kill(process, signal.SIGKILL)
@@ -179,15 +185,16 @@ def race(workload, layouts, names, rounds, starts):
                 else:
                     print(f"| {workload} | {layout} | {name} | fails | | | |", flush=True)
         bases = {key: base_of(*key, entries) for key in entries}
-        racing = set(entries.values())
+        racing, order, shuffling = set(entries.values()), list(entries.values()), random.Random(0)
         for number in range(1, rounds + 1):
-            for entry in (entry for entry in entries.values() if entry in racing):
+            shuffling.shuffle(order)
+            for entry in (entry for entry in order if entry in racing):
                 entry.take_turn()
             if number >= LEAST_ROUNDS:
                 unsure = [
                     (entry, bases[key])
                     for key, entry in entries.items()
-                    if entry in racing and bases[key].over(entry)[1] > INTERVAL
+                    if entry in racing and not bases[key].is_settled_against(entry)
                 ]
                 racing = set(itertools.chain(*unsure))
         for _, (layout, name) in itertools.product(range(starts - 1), entries):
@@ -210,7 +217,7 @@ def race(workload, layouts, names, rounds, starts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40, help="at most; at least 2")
+    parser.add_argument("--rounds", type=int, default=100, help="at most; at least 2")
     parser.add_argument("--starts", type=int, default=3, help="for the time to the first step")
     for name, choices in {"workloads": WORKLOADS, "layouts": LAYOUTS, "only": CONTENDERS}.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
