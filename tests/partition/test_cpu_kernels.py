@@ -93,6 +93,23 @@ def test_other_sums_of_products_stay(function):
     assert "MatMul" not in kernels(function, [normal(4, 4, 4)], static=True)
 
 
+PAIR = st.tuples(st.integers(1, 7), st.integers(1, 7))
+
+
+@QUICK
+@given(PAIR, PAIR, st.integers(1, 5), st.sampled_from(["SAME", "SAME", "VALID"]), LAYOUTS)
+def test_a_transposed_convolution_to_a_picture(window, size, channels, padding, layout):
+    kernel = normal(*window, channels, 3)
+    size = np.add(size, window if padding == "VALID" else 0).tolist()
+    shape = tf.nn.conv2d(normal(13, *size, channels), kernel, 2, padding).shape
+
+    def function(x):
+        return tf.nn.conv2d_transpose(x, kernel, [tf.shape(x)[0], *size, channels], 2, padding)
+
+    found = kernels(function, [normal(*shape)], **layout)
+    assert ("DepthToSpace" in found) == (channels < 5 and padding == "SAME")
+
+
 def gradient_of(index):
     def function(x):
         with tf.GradientTape() as tape:

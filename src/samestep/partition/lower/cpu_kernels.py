@@ -14,6 +14,7 @@ from samestep.partition.shapes.facts import Fact
 from samestep.partition.shapes.sizes import same
 
 _MOST_AXES_OF_PAD = 6
+_FEW_CHANNELS = 4
 
 
 def write(
@@ -119,7 +120,41 @@ def _slice_gradient(writer: _Writer, *given: Value) -> Value | None:
     return writer.op("Pad", given[-1], paddings)
 
 
+def _upsampling(writer: _Writer, _shape: Value, kernel: Value, features: Value) -> Value | None:
+    """A transposed convolution with stride 2 that gives a picture, like a generator's last.
+
+    So few channels leave most of a vector register empty. A plain convolution gives four times as
+    many, which are the pixels of each 2x2 block.
+    """
+    node = writer.node
+    sizes, given, result = (writer.facts[v].dims or () for v in (*node.inputs[1:], *node.outputs))
+    known = [size for size in (*sizes, *result[1:], *given[1:]) if isinstance(size, int)]
+    settings = [node.attr(name) for name in ("strides", "dilations", "padding", "data_format")]
+    if len(known) != 10 or settings != [[1, 2, 2, 1], [1] * 4, "SAME", "NHWC"]:
+        return None
+    window, (channels, depth), picture = known[:2], known[2:4], known[4:6]
+    halves, taps = ([-(-size // 2) for size in pair] for pair in (picture, window))
+    fits = known[6:] == [channels, *halves, depth] and same(result[0], given[0])
+    if not fits or channels > _FEW_CHANNELS:
+        return None
+
+    even = writer.op("Pad", kernel, [[0, size % 2] for size in window] + [[0, 0]] * 2)
+    blocks = writer.op("Reshape", even, [taps[0], 2, taps[1], 2, channels, depth])
+    turned = writer.transposed(writer.op("ReverseV2", blocks, [0, 2]), "hawbcd", "hwdabc")
+    pixels = writer.op(
+        "Conv2D",
+        writer.op("Pad", features, [[0, 0], *([count - 1] * 2 for count in taps), [0, 0]]),
+        writer.op("Reshape", turned, [*taps, depth, 4 * channels]),
+        strides=[1] * 4,
+        padding="VALID",
+    )
+    margins = [max(k - 2 + size % 2, 0) // 2 for k, size in zip(window, picture, strict=True)]
+    whole = writer.op("DepthToSpace", pixels, block_size=2)
+    return writer.op("Slice", whole, [0, *margins, 0], [-1, *picture, -1])
+
+
 _WAYS: dict[str, Callable[..., Value | None]] = {
+    "Conv2DBackpropInput": _upsampling,
     "Einsum": _einsum,
     "Sum": _sum_of_products,
     "StridedSliceGrad": _slice_gradient,
