@@ -6,7 +6,12 @@ import sys
 
 
 def release_memory() -> None:
-    """A graph is full of reference cycles, and glibc keeps what is freed unless it is asked."""
+    """A graph is full of reference cycles."""
     gc.collect()
+    trim()
+
+
+def trim() -> None:
+    """glibc keeps what is freed for the thread that had it, unless it is asked."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

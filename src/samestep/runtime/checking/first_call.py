@@ -19,7 +19,7 @@ from samestep.compat import checking, runtime
 from samestep.errors import SamestepError
 from samestep.graph import reading
 from samestep.partition.placement import Placement
-from samestep.runtime import shards
+from samestep.runtime import heap, shards
 from samestep.runtime.checking import rounding, surveying
 from samestep.runtime.checking.batches import Batches
 from samestep.runtime.checking.surveying import CannotCheck, Survey
@@ -89,6 +89,8 @@ class FirstCall:
                 _assign(given, self._start)
                 for counter, value in zip(engine.counters, counters, strict=True):
                     counter.assign(value)
+        self._start = {}
+        heap.trim()
         return verdict
 
     def _compare(self, given: Inputs, is_real: bool) -> Verdict:
@@ -100,10 +102,12 @@ class FirstCall:
             failure = DOES_NOT_FIT
         except tf.errors.OpError as error:
             failure = f"it raised {type(error).__name__} when it was run whole"
+        heap.trim()
         if self._any(bool(failure)):
             return Verdict("not checked", failure or "another worker could not run it whole")
         try:
-            ours = self._run(self._real if is_real else self._again, given)
+            # As a rule this is the last run, so its variables need no room of their own.
+            ours = self._run(self._real if is_real else self._again, given, read=shards.value)
         except tf.errors.ResourceExhaustedError:
             raise
         except tf.errors.OpError as error:
@@ -154,7 +158,13 @@ class FirstCall:
         self.outputs = ours.outputs if is_real else None
         return Verdict("the same")
 
-    def _run(self, run: Run, given: Inputs, nudge: float = 0) -> _Result:
+    def _run(
+        self,
+        run: Run,
+        given: Inputs,
+        nudge: float = 0,
+        read: Callable[[tf.Tensor], np.ndarray] | None = None,
+    ) -> _Result:
         """From the state in which the call found things, or one that is nudged by this share."""
         start, others = self._start, {}
         if nudge:
@@ -171,7 +181,7 @@ class FirstCall:
             _assign(given, start)
             outputs = run(self._batches.again(given))
             kept = [np.array(x) for x in outputs if x.dtype not in (tf.variant, tf.resource)]
-            after = {i: _value(given[i]) for i in self._written}
+            after = {i: (read or _value)(given[i]) for i in self._written}
         finally:
             _assign(given, others)
         before = [None] * len(kept) + [start[i] for i in after]
@@ -261,8 +271,11 @@ def _failed(error: Exception) -> Verdict:
 
 
 def _value(handle: tf.Tensor) -> np.ndarray:
-    """A copy, so that the variable can still be updated in place."""
-    return np.array(shards.value(handle))
+    """A copy, so that the variable can still be updated in place. Zeros take no memory."""
+    value = shards.value(handle)
+    if value.dtype.kind == "f" and not value.any() and not np.signbit(value).any():
+        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+    return np.array(value)
 
 
 def _assign(given: Sequence[tf.Tensor], values: dict[int, np.ndarray]) -> None:
