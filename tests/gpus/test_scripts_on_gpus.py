@@ -61,3 +61,12 @@ def test_the_options_of_run(machine, assert_spread, options, gpus):
     assert len(results) == 2
     for counts in results.values():
         assert_spread(counts, range(gpus))
+
+
+def test_a_second_run_finds_every_compiled_step_in_xlas_cache(machine):
+    cache, kept = machine.folder / "compiled", []
+    flags = f"--tf_xla_persistent_cache_directory={cache}"
+    for _ in range(2):
+        machine.samestep("run", "--devices", 2, SCRIPT, "^keras, XLA", TF_XLA_FLAGS=flags)
+        kept.append({file.name: file.stat().st_mtime_ns for file in cache.iterdir()})
+    assert kept[0] == kept[1] != {}
