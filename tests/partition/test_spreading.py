@@ -164,6 +164,18 @@ def test_the_plan_names_each_move_with_its_cause_line_and_bytes():
     assert program.collectives == [("CollectiveReduceV2", 4 * 8)]
 
 
+def test_the_gradient_of_a_loop_counts_as_many_iterations_as_the_loop():
+    weight = tf.Variable(np.ones((4, 4)))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            end = tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, h @ weight), (0, x))[1]
+        return tape.gradient(end, weight)
+
+    estimate = spreading.compiled(step, [np.ones((50, 4))])[1].plan.estimate(50)
+    assert [work.flops for work in estimate.work] == [3 * (2 * 50 * 4 * 4)] * 3
+
+
 def test_the_plan_shows_work_that_is_left_on_one_device():
     weight = tf.Variable(np.ones((4, 1000)))
 

@@ -16,7 +16,7 @@ from samestep.graph.nodes import Function, Node, Value
 from samestep.partition.placement import Placement
 from samestep.partition.plan.decisions import Record
 from samestep.partition.shapes.facts import ONCE, SHARDED, Layout
-from samestep.partition.shapes.sizes import Polynomial, Size, Symbol
+from samestep.partition.shapes.sizes import UNKNOWN, Polynomial, Size, Symbol
 
 _KINDS = {
     "_Gather": "gather",
@@ -184,8 +184,8 @@ class Counting:
     def iterations(self, condition: Function) -> int:
         limits = [self.record.facts[n.inputs[1]] for n in condition.nodes if n.op == "Less"]
         known = [f.contents.item() for f in limits if f.contents is not None and f.dims == ()]
-        counts = (n for n in map(self._number, known) if n >= 0)
-        self._last_count = min(counts, default=self._last_count or self.rows)
+        counts = (self._number(limit) for limit in known if limit is not UNKNOWN)
+        self._last_count = min((n for n in counts if n >= 0), default=self._last_count or self.rows)
         return self._last_count
 
     def shape(self, value: Value) -> list[int]:
