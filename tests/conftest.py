@@ -28,6 +28,13 @@ def pytest_collection_finish(session):
     gc.set_threshold(100_000)
 
 
+def pytest_runtest_setup():
+    """A test and its fixtures draw the same weights and data, whichever tests ran before."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"
