@@ -115,6 +115,28 @@ def test_each_new_folder_and_fresh_get_a_new_seed_and_keep_the_old_job(run, tmp_
     assert by_variable.result == fresh.result
 
 
+def test_a_loop_over_temporary_paths_has_the_same_seeds_in_each_run(run):
+    script = (
+        START
+        + """
+import tempfile
+from tempfile import mkstemp
+folder, file = tempfile.TemporaryDirectory(prefix="data"), tempfile.NamedTemporaryFile()
+paths = [f"{folder.name}/fold-{i}.csv" for i in range(int(os.environ["FIRST"]), 2)]
+results = []
+for path in [*paths, folder.name, file.name, mkstemp(".csv", dir=".")[1]]:
+    results.append(flat(build()))
+print(json.dumps(results))
+"""
+    )
+    first, again = (
+        run(script, "run", "--seed", 1, "train.py", environment={"FIRST": fold}).result
+        for fold in "01"
+    )
+    assert again == first[1:]
+    assert len(set(map(tuple, first))) == 5
+
+
 @slow
 def test_the_gradient_norm_is_that_of_numpy(run, tmp_path):
     script = (

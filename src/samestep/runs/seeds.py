@@ -5,12 +5,10 @@ since that would make `Dataset.map` repeat itself in every epoch, and all functi
 noise. No TensorFlow is imported.
 """
 
-import ast
 import collections
 import contextlib
 import functools
 import hashlib
-import linecache
 import os
 import random
 import secrets
@@ -27,6 +25,7 @@ import numpy as np
 from samestep import callers
 from samestep.cluster import handshake, topology
 from samestep.compat import patching
+from samestep.runs import loops
 from samestep.runs.description import read_description
 from samestep.storage import working_copy
 
@@ -64,11 +63,12 @@ class Seeds:
                 (np.random.bit_generator, "randbits", self._entropy),
             ]
         )
+        loops.watch_temporary_names()
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def draw(self) -> int:
         """A new seed, from 1 to a billion."""
-        counts, place = getattr(self._local, "own", None) or (self._counts, repr(loop_values()))
+        counts, place = getattr(self._local, "own", None) or (self._counts, repr(loops.values()))
         counts[place] = count = counts.get(place, 0) + 1
         return hashed(self.seed, place, count) % 10**9 + 1
 
@@ -94,7 +94,7 @@ class Seeds:
         """Both Kerases get their seeds from `random.randint(1, 10**9)`."""
         is_seed = (a, b) == (1, 10**9) and not self._script_seeded_python
         if is_seed and _caller().f_globals.get("__name__", "").startswith(("keras.", "tf_keras.")):
-            return self.draw() if loop_values() else stock(a, b)
+            return self.draw() if loops.values() else stock(a, b)
         return stock(a, b)
 
     def _entropy(self, stock: Any, bits: int) -> int:
@@ -140,41 +140,6 @@ def choose(directory: Path | None, given: int | None, fresh: bool) -> Seeds | No
 
 def hashed(*parts: Any) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:16], "little")
-
-
-def loop_values() -> list[tuple[str, Any]]:
-    """The numbers and strings that the variables of the script's running `for` loops hold."""
-    found: list[tuple[str, Any]] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        for lines, names in _loops(frame.f_code.co_filename):
-            if frame.f_lineno in lines:
-                values = ((name, frame.f_locals.get(name)) for name in names)
-                found += [
-                    (name, value.item() if isinstance(value, np.generic) else value)
-                    for name, value in values
-                    if isinstance(value, int | float | str | np.number)
-                ]
-        frame = frame.f_back
-    return found
-
-
-@functools.cache
-def _loops(filename: str) -> list[tuple[range, list[str]]]:
-    """The lines of each loop's body, and its variables."""
-    with contextlib.suppress(SyntaxError, ValueError):
-        tree = ast.parse(
-            "".join(linecache.getlines(filename) if callers.is_users(filename) else "")
-        )
-        return [
-            (
-                range(loop.body[0].lineno, (loop.body[-1].end_lineno or 0) + 1),
-                [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)],
-            )
-            for loop in ast.walk(tree)
-            if isinstance(loop, ast.For)
-        ]
-    return []
 
 
 def _had_global_seed(description: dict[str, Any]) -> bool:

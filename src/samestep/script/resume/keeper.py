@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from samestep.compat import checking
-from samestep.runs import identity, seeds
+from samestep.runs import identity, loops
 from samestep.runs.signals import Interruption
 from samestep.runtime.deferred import Deferred
 from samestep.script.functions import Function
@@ -110,7 +110,7 @@ class Keeper:
     def place(self, weights: Sequence[tf.Tensor]) -> Description:
         """Where a job stands in the script, and whether its weights were loaded or trained."""
         return {
-            "place": identity.plain(seeds.loop_values()),
+            "place": identity.plain(loops.values()),
             "goes_on": any(variables.of(handle).writes > 1 for handle in weights),
             "virtual_devices": self.session.placement.count
             if self.session.placement.virtual
