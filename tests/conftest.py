@@ -31,8 +31,11 @@ def pytest_collection_finish(session):
 def pytest_runtest_setup():
     """A test and its fixtures draw the same weights and data, whichever tests ran before."""
     import keras
+    import tensorflow as tf
 
     keras.utils.set_random_seed(0)
+    # As for most users, and in the tests' child processes. It changes what seeded operations draw.
+    tf.random.set_seed(None)
 
 
 @pytest.fixture(scope="session")

@@ -186,6 +186,7 @@ def test_augmentation_is_a_padded_crop_that_may_be_mirrored():
     picture = np.arange(64).reshape(8, 8)
     padded = np.pad(picture, 1, "reflect")
     crops = [padded[y : y + 8, x : x + 8] for y in range(3) for x in range(3)]
+    tf.random.set_seed(0)
     for flip, possible in ((False, crops), (True, crops + [crop[:, ::-1] for crop in crops])):
         seen = recipe.shift_and_flip(
             tf.constant(np.tile(picture[..., None], (400, 1, 1, 1))), flip=flip
